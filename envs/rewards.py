@@ -5,7 +5,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from envs.formats import Format
 from envs.maths import math_equal
@@ -31,6 +31,7 @@ __all__ = [
 _UNSPACED = "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff])"
 
 
+@lru_cache(maxsize=1024)  # Each turn's `evidence_found` reads all earlier results again.
 def normalize(text: str) -> str:
     """SQuAD's normal form (no case, punctuation or articles), extended to Unicode. A bare "A" or "?" is kept."""
     text = unicodedata.normalize("NFKC", text).casefold()

@@ -113,11 +113,13 @@ class Replica:
         with self.spent.timing("prefill"):
             while pending:
                 starts: dict[int, int] = {}
+                coming: list[bytes] = []
                 for row, tokens in pending.items():
                     have = self._copy_prefix(row, tokens)
-                    coming = max((common_prefix(pending[other], tokens) for other in starts), default=0)
-                    if coming <= have or coming < min(have + WORTH_WAITING, len(tokens)):
+                    worth = tokens[: have + WORTH_WAITING].tobytes()
+                    if have == len(tokens) or not any(other.startswith(worth) for other in coming):
                         starts[row] = have
+                        coming.append(tokens.tobytes())
                 self._append({row: (start, pending.pop(row)) for row, start in starts.items()})
             jax.block_until_ready(self._cache)
 

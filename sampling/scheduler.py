@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 import jax
 
+from envs.deadline import in_background
 from sampling.engine import Distribution
 from sampling.episode import Episode
 from sampling.replica import STEPS, Replica, empty_slots
@@ -70,7 +71,7 @@ class Scheduler:
                 self.results.put((rollout, error))
 
         self.parked.append(rollout)
-        threading.Thread(target=work, daemon=True).start()
+        in_background(work)
 
     def _collect(self, interrupted: Callable[[], bool]) -> None:
         """Takes back parked rollouts: all of them when deterministic, and otherwise those that are done."""

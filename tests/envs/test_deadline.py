@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import sys
 import threading
 import time
@@ -37,23 +38,35 @@ def test_a_late_coroutine_is_cancelled():
 
 
 def test_hanging_threads_are_bounded_for_each_function_until_they_return():
-    release, before = threading.Event(), set(threading.enumerate())
+    release, entered = threading.Event(), threading.Semaphore(0)
 
     class World:
         def step(self):
+            entered.release()
             return release.wait(60)
 
     for _ in range(MAX_ABANDONED + 20):
         with pytest.raises(TimeoutError):
             within(0.001, partial(World().step))
-    hanging = set(threading.enumerate()) - before
-    assert len(hanging) == MAX_ABANDONED
+    assert all(entered.acquire(timeout=5) for _ in range(MAX_ABANDONED))
+    assert not entered.acquire(timeout=0.2)
     start = time.monotonic()
     with pytest.raises(TimeoutError, match="still hang"):
         within(30, World().step)
     assert time.monotonic() - start < 5
     assert within(5, lambda: "another function") == "another function"
     release.set()
-    for thread in hanging:
-        thread.join(5)
+    time.sleep(0.5)
     assert within(5, World().step)
+
+
+def test_threads_are_reused_with_a_clean_context():
+    variable, before = contextvars.ContextVar("variable", default=0), threading.active_count()
+
+    def count():
+        variable.set(variable.get() + 1)
+        return variable.get(), threading.current_thread()
+
+    counts, threads = zip(*(within(5, count) for _ in range(500)), strict=True)
+    assert set(counts) == {1}
+    assert len(set(threads)) < 20 and threading.active_count() < before + 20
