@@ -22,7 +22,7 @@ class Scorer:
     """Log-probs and gradients of a model. `params` and `base` are the shapes of what is trained and what is frozen."""
 
     def __init__(self, model: Transformer, packer: Packer, lora_rank: int) -> None:
-        self.model, self.packer, self.spent = model, packer, Stopwatch()
+        self.model, self.packer, self.lora_rank, self.spent = model, packer, lora_rank, Stopwatch()
         self.params, self.base = abstract_params(model), None
         if lora_rank:
             adapters = jax.eval_shape(lambda base: lora.initialise(base, lora_rank, jax.random.key(0)), self.params)
@@ -52,7 +52,7 @@ class Scorer:
         """`lower(kind)`, compiled on first use."""
         if str(kind) not in self._programs:
             with self.spent.timing("compile"):
-                self._programs[str(kind)] = self.lower(kind).compile()
+                self._programs[str(kind)] = _compiled(self.model, self.packer, self.lora_rank, kind)
         return self._programs[str(kind)]
 
     def logp(self, params: Params, base: Params | None, sequences: Sequence[Scored], temperature: float) -> np.ndarray:
@@ -85,6 +85,11 @@ class Scorer:
 
     def _abstract(self, x: Any, *axes: str | None) -> Any:
         return abstract(self.model.mesh, x.shape, x.dtype, *axes, *[None] * (x.ndim - len(axes)))
+
+
+@functools.lru_cache(maxsize=4)  # The arms of a comparison would each trace the same programs.
+def _compiled(model: Transformer, packer: Packer, lora_rank: int, kind: str | None) -> jax.stages.Compiled:
+    return Scorer(model, packer, lora_rank).lower(kind).compile()
 
 
 def _entries(pack: Pack) -> tuple[Any, Any]:

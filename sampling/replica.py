@@ -58,8 +58,10 @@ def lower(model: Transformer, settings: Sampling) -> dict[tuple[str, int], jax.s
     return programs
 
 
-def compile_all(programs: Mapping[Any, jax.stages.Lowered]) -> dict[Any, jax.stages.Compiled]:
+@functools.lru_cache(maxsize=8)  # The arms of a comparison would each trace the same programs.
+def _compiled(model: Transformer, settings: Sampling) -> dict[tuple[str, int], jax.stages.Compiled]:
     """Compiles programs two at a time. A compiled program refuses any other shape, so none can compile later."""
+    programs = lower(model, settings)
     with ThreadPoolExecutor(2) as pool:
         return dict(zip(programs, pool.map(lambda program: program.compile(), programs.values()), strict=True))
 
@@ -93,7 +95,7 @@ class Replica:
         """Holds weights and an empty cache, and frees both afterwards."""
         if not self._programs:
             with self.spent.timing("compile"):
-                self._programs = compile_all(lower(self.model, self.settings))
+                self._programs = _compiled(self.model, self.settings)
         release_memory()
         self._params, self._cache = params, self._programs["empty", 0]()
         self._held = np.full((self.settings.cache_rows, self.settings.max_context + 1), -1)
