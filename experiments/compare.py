@@ -2,22 +2,17 @@
 
 import argparse
 import gc
-import io
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from etils import epath
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from ml_collections import ConfigDict
-from scipy import stats
 
-from experiments import cli, runs
+from experiments import cli, runs, summary
 from experiments.config import load_config, to_json, to_settings
 from experiments.report import scores
 from rl.trainer import check_needs
@@ -28,16 +23,11 @@ __all__ = ["compare", "redraw"]
 Arm = str | Callable | Mapping[str, Any]
 """A credit, or the config keys in which an arm differs: `{"credit": "tree_mt_grpo", "forks.tree": 2}`."""
 
-Run = Mapping[str, Any]
-"""An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric."""
-
 AFTER_WARMUP = re.compile(
     r"credit|annotate|steps|(forks|batch|group_rewards)\..*|loss\.(?!kl$|kind$).*"
     r"|optimizer\.(learning_rate|ramp_steps|updates)"
 )
 """Keys on which neither the step-0 checkpoint nor its evaluation depends."""
-SPLITS = {"eval/": "held out, greedy", "eval_sampled/": "held out, sampled"}
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 
 def compare(config: ConfigDict, credits: Mapping[str, Arm], workdir: str | os.PathLike, seeds: int = 3) -> str:
@@ -139,12 +129,7 @@ def _curves(config: ConfigDict, path: epath.Path) -> dict[str, list]:
     rows = [row for row in load_metrics(path) if row["step"] <= config.steps]
     if not _finished(config, path):
         raise ValueError(f"{path} has no evaluation at step {config.steps}. The suite needs held-out tasks.")
-    keys = [prefix + name for prefix in ("", *SPLITS) for name in scores(rows)]
-    curves = {
-        key: [[row["step"], None if row[key] is None else round(row[key], 6)] for row in rows if key in row]
-        for key in keys
-    }
-    return {key: points for key, points in curves.items() if points}
+    return summary.curves(rows, [prefix + name for prefix in ("", *summary.SPLITS) for name in scores(rows)])
 
 
 def redraw(workdir: str | os.PathLike) -> str:
@@ -152,83 +137,18 @@ def redraw(workdir: str | os.PathLike) -> str:
     path = locate(workdir) / "results.json"
     if not path.exists():
         raise ValueError(f"{workdir} is not a finished comparison: it has no results.json.")
-    arms: dict[str, list[Run]] = {}
     try:
         check_format(stored := json.loads(path.read_bytes()), path)
-        for run in stored["runs"]:
-            arms.setdefault(run["label"], []).append(run)
+        arms = summary.by_label(stored["runs"])
         keys = list(dict.fromkeys(key for run in stored["runs"] for key in run["curves"]))
     except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not the results of a comparison: {error!r}.") from None
     if not keys:
         raise ValueError(f"{path} holds no results.")
-    table = _table(arms, keys)
+    table = summary.table(arms, keys)
     replace(path.with_name("results.md"), table.encode())
-    replace(path.with_name("curves.png"), _plot(arms, keys))
+    replace(path.with_name("curves.png"), summary.png(summary.plot(arms, keys)))
     return table
-
-
-def _by_step(arm: Sequence[Run], key: str) -> tuple[list[int], np.ndarray]:
-    """A metric's steps, and its values as [seed, step], with NaN where a seed has none."""
-    curves = [dict(run["curves"].get(key, ())) for run in arm]
-    steps = sorted({step for curve in curves for step in curve})
-    return steps, np.array([[curve.get(step) for step in steps] for curve in curves], float)
-
-
-def _interval(values: np.ndarray) -> str:
-    if np.isnan(values).any():
-        return "-"
-    if len(values) == 1:
-        return f"{values[0]:.3f}"
-    return f"{values.mean():.3f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.3f}"
-
-
-def _table(arms: Mapping[str, Sequence[Run]], keys: Sequence[str]) -> str:
-    def line(label: str, arm: Sequence[Run], columns: Sequence[str], place: int) -> list[str]:
-        found = [_by_step(arm, key) for key in columns]
-        step = next((steps[place] for steps, _ in found if steps), "-")
-        name = " ".join(label.split()).replace("|", "\\|").replace("<", "\\<")
-        return [name, str(len(arm)), str(step), *(_interval(v[:, place]) if steps else "-" for steps, v in found)]
-
-    tables = []
-    for prefix, title in SPLITS.items():
-        if columns := [key for key in keys if key.startswith(prefix)]:
-            starts = {tuple(line("before RL", arm, columns, 0)) for arm in arms.values()}
-            lines = [[title, "seeds", "step", *(key.removeprefix(prefix) for key in columns)]]
-            lines += [list(start) for start in starts if len(starts) == 1]
-            lines += [line(label, arm, columns, -1) for label, arm in arms.items()]
-            widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-            lines.insert(1, ["-" * width for width in widths])
-            tables.append("".join(f"| {' | '.join(map(str.ljust, cells, widths))} |\n" for cells in lines))
-    return "\n".join([*tables, "Mean over seeds ± half of its 95% t interval.\n"])
-
-
-def _plot(arms: Mapping[str, Sequence[Run]], keys: Sequence[str]) -> bytes:
-    """A row of panels for training and for each kind of evaluation, and a column for each metric."""
-    names = list(dict.fromkeys(key.rpartition("/")[2] for key in keys))
-    splits = {p: title for p, title in {"": "training", **SPLITS}.items() if any(p + name in keys for name in names)}
-    figure = Figure(figsize=(max(2.8 * len(names), 6), 2.1 * len(splits) + 0.8), layout="constrained")
-    panels, handles = figure.subplots(len(splits), len(names), sharex=True, sharey="col", squeeze=False), {}
-    for row, (prefix, title) in zip(panels, splits.items(), strict=True):
-        row[0].set_ylabel(title)
-        for panel, name in zip(row, names, strict=True):
-            for index, (label, arm) in enumerate(arms.items()):
-                steps, values = _by_step(arm, prefix + name)
-                colour, marker = COLOURS[index % len(COLOURS)], "os^Dv"[index % 5] if len(steps) < 12 else ""
-                (handles[label],) = panel.plot(steps, values.mean(0), color=colour, marker=marker, markersize=4)
-                # With few seeds, t intervals would fill the panel.
-                panel.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
-            panel.grid(alpha=0.25)
-            panel.spines[["top", "right"]].set_visible(False)
-            panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]))
-    for panel, name in zip(panels[0], names, strict=True):
-        panel.set_title(name, parse_math=False)
-    legend = figure.legend(handles.values(), handles, loc="outside upper center", ncols=4, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    figure.supxlabel("step (lines: mean over seeds; bands: lowest to highest seed)", fontsize="medium")
-    figure.savefig(image := io.BytesIO(), format="png", dpi=100)
-    return image.getvalue()
 
 
 def main() -> None:

@@ -1,0 +1,118 @@
+"""Tables and curves over the seeds of a comparison's arms."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from scipy import stats
+
+Run = Mapping[str, Any]
+"""An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric."""
+Arms = Mapping[str, Sequence[Run]]
+
+SPLITS = {"eval/": "held out, greedy", "eval_sampled/": "held out, sampled"}
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
+
+
+def curves(rows: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> dict[str, list]:
+    """A run's `curves`, from its metrics."""
+    found = {
+        key: [[row["step"], None if row[key] is None else round(row[key], 6)] for row in rows if key in row]
+        for key in keys
+    }
+    return {key: points for key, points in found.items() if points}
+
+
+def by_label(runs: Iterable[Run]) -> Arms:
+    arms: dict[str, list[Run]] = {}
+    for run in runs:
+        arms.setdefault(run["label"], []).append(run)
+    return arms
+
+
+def by_step(arm: Sequence[Run], key: str) -> tuple[list[int], np.ndarray]:
+    """A metric's steps, and its values as [seed, step], with NaN where a seed has none."""
+    points = [dict(run["curves"].get(key, ())) for run in arm]
+    steps = sorted({step for curve in points for step in curve})
+    return steps, np.array([[curve.get(step) for step in steps] for curve in points], float)
+
+
+def interval(values: np.ndarray, digits: int = 3) -> str:
+    """The mean ± half of its 95% t interval."""
+    if np.isnan(values).any():
+        return "-"
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
+    return f"{values.mean():.{digits}f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.{digits}f}"
+
+
+def markdown(lines: Sequence[Sequence[str]]) -> str:
+    """A table whose first line is its header."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "".join(f"| {' | '.join(map(str.ljust, cells, widths))} |\n" for cells in ruled)
+
+
+def table(arms: Arms, keys: Sequence[str]) -> str:
+    """For each kind of evaluation, the arms' last values."""
+
+    def line(label: str, arm: Sequence[Run], columns: Sequence[str], place: int) -> list[str]:
+        found = [by_step(arm, key) for key in columns]
+        step = next((steps[place] for steps, _ in found if steps), "-")
+        name = " ".join(label.split()).replace("|", "\\|").replace("<", "\\<")
+        return [name, str(len(arm)), str(step), *(interval(v[:, place]) if steps else "-" for steps, v in found)]
+
+    tables = []
+    for prefix, title in SPLITS.items():
+        if columns := [key for key in keys if key.startswith(prefix)]:
+            starts = {tuple(line("before RL", arm, columns, 0)) for arm in arms.values()}
+            lines = [[title, "seeds", "step", *(key.removeprefix(prefix) for key in columns)]]
+            lines += [list(start) for start in starts if len(starts) == 1]
+            tables.append(markdown(lines + [line(label, arm, columns, -1) for label, arm in arms.items()]))
+    return "\n".join([*tables, "Mean over seeds ± half of its 95% t interval.\n"])
+
+
+def plot(arms: Arms, keys: Sequence[str]) -> Figure:
+    """A row of panels for training and for each kind of evaluation, and a column for each metric."""
+    names = list(dict.fromkeys(key.rpartition("/")[2] for key in keys))
+    splits = {p: title for p, title in {"": "training", **SPLITS}.items() if any(p + name in keys for name in names)}
+    figure = Figure(figsize=(max(2.8 * len(names), 6), 2.1 * len(splits) + 0.8), layout="constrained")
+    panels = figure.subplots(len(splits), len(names), sharex=True, sharey="col", squeeze=False)
+    for row, (prefix, title) in zip(panels, splits.items(), strict=True):
+        row[0].set_ylabel(title)
+        for panel, name in zip(row, names, strict=True):
+            draw_curves(panel, arms, prefix + name)
+    for panel, name in zip(panels[0], names, strict=True):
+        panel.set_title(name, parse_math=False)
+    add_legend(figure, arms)
+    figure.supxlabel("step (lines: mean over seeds; bands: lowest to highest seed)", fontsize="medium")
+    return figure
+
+
+def draw_curves(panel: Axes, arms: Arms, key: str, band: float = 0.15) -> None:
+    """A line for each arm, in a band of the given opacity."""
+    for index, arm in enumerate(arms.values()):
+        steps, values = by_step(arm, key)
+        colour, marker = COLOURS[index % len(COLOURS)], "os^Dv"[index % 5] if len(steps) < 12 else ""
+        panel.plot(steps, values.mean(0), color=colour, marker=marker, markersize=4)
+        # With few seeds, t intervals would fill the panel.
+        panel.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=band, linewidth=0)
+    panel.grid(alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]))
+
+
+def add_legend(figure: Figure, arms: Arms) -> None:
+    """Names the arms, whose lines are the first that the first panel drew."""
+    lines = figure.axes[0].lines[: len(arms)]
+    for text in figure.legend(lines, list(arms), loc="outside upper center", ncols=4, frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
+def png(figure: Figure) -> bytes:
+    figure.savefig(image := io.BytesIO(), format="png", dpi=100)
+    return image.getvalue()
