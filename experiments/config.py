@@ -22,7 +22,6 @@ from ml_collections import ConfigDict
 from experiments import configs
 from rl.credit.presets import resolve
 from rl.settings import Settings
-from sampling.replica import common_prefix
 
 __all__ = ["load_config"]
 
@@ -170,8 +169,8 @@ def _held(value: Any) -> dict[str, Any]:
     }
 
 
-def differences(stored: Mapping[str, Any], settings: Settings) -> list[str]:
-    """How settings differ from a stored config in keys that may not change. A key not stored had its default."""
+def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tuple[Any, Any]]:
+    """The stored and the new value of each key that may not change, but did. A key not stored had its default."""
 
     def flat(config: Mapping[str, Any]) -> dict[str, Any]:
         return flatten_dict(
@@ -180,10 +179,14 @@ def differences(stored: Mapping[str, Any], settings: Settings) -> list[str]:
 
     before, after = {**flat(to_json(Settings())), **flat(stored)}, flat(to_json(settings))
     changed = [key for key in {**before, **after} if before.get(key) != after.get(key) and not key.startswith(FREE)]
-    return [_contrast(key, repr(before.get(key)), repr(after.get(key))) for key in changed]
+    return {key: (before.get(key), after.get(key)) for key in changed}
 
 
-def _contrast(key: str, was: str, now: str) -> str:
-    """Long values are shown from just before where they differ."""
-    skip = max(common_prefix(list(was), list(now)) - 80, 0)
-    return f"{key} was {'...' * bool(skip)}{was[skip:]:.200} and is now {'...' * bool(skip)}{now[skip:]:.200}"
+def contrast(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    """`differences` in words. Long values are shown from just before where they differ."""
+
+    def one(key: str, was: str, now: str) -> str:
+        skip = max(len(os.path.commonprefix([was, now])) - 80, 0)
+        return f"{key} was {'...' * bool(skip)}{was[skip:]:.200} and is now {'...' * bool(skip)}{now[skip:]:.200}"
+
+    return "; ".join(one(key, *map(repr, values)) for key, values in changes.items())

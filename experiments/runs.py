@@ -15,12 +15,12 @@ from ml_collections import ConfigDict
 
 from envs.protocol import Suite
 from experiments.cli import use_compilation_cache
-from experiments.config import differences, to_json, to_settings
+from experiments.config import contrast, differences, to_json, to_settings
 from experiments.progress import Progress
 from experiments.report import write_report
 from rl import checkpoints, hosts, loop
 from rl.learner import State
-from rl.settings import SCRATCH, Settings
+from rl.settings import SCRATCH, Model, Settings
 from rl.trainer import Trainer, start
 from rl.workdir import FORMAT, Writer, load_config, load_metrics, locate, replace
 from sampling.scheduler import Interrupted
@@ -65,29 +65,31 @@ def load(config: ConfigDict, workdir: str | os.PathLike | None = None) -> tuple[
     """A config's trainer, with the newest state of a workdir or else the untrained model. Nothing is written."""
     settings = to_settings(config)
     use_compilation_cache()
-    changes = [] if workdir is None else differences(load_config(workdir), settings)
-    # A KL reference is stored only where KL was on, and the seed draws a scratch model's base weights.
-    fixed = (
-        "model.",
-        "loss.kl was 0.0 ",
-        "loss.kl was 0 ",
-        *["seed"] * (settings.model.name == SCRATCH and settings.model.lora_rank > 0),
-    )
-    if refused := [change for change in changes if change.startswith(fixed)]:
-        raise ValueError(f"The checkpoints of {workdir} do not fit this config: {'; '.join(refused)}.")
+    changes = {} if workdir is None else differences(load_config(workdir), settings)
+    if refused := {key: pair for key, pair in changes.items() if _unfits(key, pair[0], settings.model)}:
+        raise ValueError(f"The checkpoints of {workdir} do not fit this config: {contrast(refused)}.")
     if changes:
-        logging.getLogger(__name__).warning("%s was trained with another config: %s.", workdir, "; ".join(changes))
+        logging.getLogger(__name__).warning("%s was trained with another config: %s.", workdir, contrast(changes))
     trainer, state = start(settings)
     return trainer, state if workdir is None else checkpoints.restore(locate(workdir), state)
 
 
+def _unfits(key: str, was: object, model: Model) -> bool:
+    """Whether a change to a key asks for arrays that a checkpoint does not hold."""
+    if key == "loss.kl":  # A reference is stored only where KL was on.
+        return not was
+    if key == "seed":  # It draws a scratch model's base weights, which are not stored.
+        return model.name == SCRATCH and model.lora_rank > 0
+    return key.startswith("model.")
+
+
 def check_same(workdir: epath.Path, settings: Settings) -> None:
     """Refuses a workdir that holds results of other settings."""
-    changes = differences(load_config(workdir), settings) if (workdir / "config.json").exists() else []
-    if not any(row["step"] for row in load_metrics(workdir)):  # A warm-up owes nothing to the credit.
-        changes = [change for change in changes if not change.startswith("credit ")]
+    changes = differences(load_config(workdir), settings) if (workdir / "config.json").exists() else {}
+    if "credit" in changes and not any(row["step"] for row in load_metrics(workdir)):
+        del changes["credit"]  # A warm-up owes nothing to it.
     if changes and _has_results(workdir):
-        raise ValueError(f"{workdir} holds a run with another config: {'; '.join(changes)}. Choose a new --workdir.")
+        raise ValueError(f"{workdir} holds a run with another config: {contrast(changes)}. Choose a new --workdir.")
 
 
 def _has_results(workdir: epath.Path) -> bool:
@@ -100,9 +102,10 @@ def _check_tasks(workdir: epath.Path, suite: Suite) -> None:
     for name, tasks in (("train", suite.train), ("eval", suite.eval)):
         texts = json.dumps([(task.question, task.answers) for task in tasks])
         found[name] = zlib.crc32(texts.encode())
-    if path.exists() and _has_results(workdir) and json.loads(path.read_bytes()) != found:
+    if not (path.exists() and _has_results(workdir)):
+        replace(path, json.dumps(found).encode())
+    elif json.loads(path.read_bytes()) != found:
         raise ValueError(f"{workdir} holds a run on other tasks. Choose a new --workdir, or delete {path} to go on.")
-    replace(path, json.dumps(found).encode())
 
 
 def _report(workdir: epath.Path) -> None:

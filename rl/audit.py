@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from envs.protocol import Env, Task
-from rl.groups import assigner, lineage, probe_returns, with_values
+from rl.groups import assigner, largest_shape, lineage, probe_returns, with_values
 from rl.policy import Policy, play
 from sampling.episode import Episode
 from sampling.settings import Forks, Request
@@ -101,8 +101,8 @@ def audit(
         if isinstance(credits, str) or not all(isinstance(name, str) for name in credits):
             raise ValueError("credits must be a list of presets' names, or a mapping such as {'mine': my_credit}.")
         credits = {name: name for name in credits}
-    forks, limits = forks or Forks(), policy.sampler.settings
-    shape = group * forks.leaves(limits.max_turns), limits.max_turns, limits.max_turns * limits.max_turn_tokens
+    forks = forks or Forks()
+    shape = largest_shape(group, forks, policy.sampler.settings)
     assigners = [assigner(credit, shape) for credit in credits.values()]
     probed = Forks(tree=forks.tree, depth=forks.depth, values=continuations + forks.values)
 

@@ -11,9 +11,15 @@ import numpy as np
 from rl.credit import Group
 from rl.credit.presets import resolve
 from sampling.episode import Episode
+from sampling.settings import Forks, Sampling
 
 Shape = tuple[int, int, int]
 """(G, K, T)."""
+
+
+def largest_shape(group: int, forks: Forks, limits: Sampling) -> Shape:
+    """The shape that holds any group of `group` samples and their trees."""
+    return group * forks.leaves(limits.max_turns), limits.max_turns, limits.max_turns * limits.max_turn_tokens
 
 
 def by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:

@@ -17,7 +17,7 @@ from rl.credit import Group
 from rl.credit.group import MissingAnnotation
 from rl.credit.presets import resolve
 from rl.credit.turns import by_siblings
-from rl.groups import assigner, with_group_rewards, with_values
+from rl.groups import assigner, largest_shape, with_group_rewards, with_values
 from rl.learner import Learner, State
 from rl.metrics import LARGE_GAP, pass_at_k, summarise
 from rl.policy import Policy, load_policy, play
@@ -102,9 +102,7 @@ class Trainer:
         self, settings: Settings, suite: Suite, learner: Learner, interrupted: Callable[[], bool] = bool
     ) -> None:
         self.settings, self.suite, self._learner, self._interrupted = settings, suite, learner, interrupted
-        turns = settings.sampling.max_turns
-        shape = settings.batch.group * settings.forks.leaves(turns), turns, turns * settings.sampling.max_turn_tokens
-        self._assign = assigner(settings.credit, shape)
+        self._assign = assigner(settings.credit, largest_shape(settings.batch.group, settings.forks, settings.sampling))
 
     def step(self, state: State) -> tuple[State, Row, list[Episode]]:
         """One step of RL: the next state, its metrics, and the episodes trained on with their `advantage`."""

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Task
-from rl.groups import assigner
+from rl.groups import assigner, largest_shape
 from rl.learner import Learner
 from rl.policy import load_policy, play
 from rl.settings import Packing, Settings
 from sampling.chat import Chat
 from sampling.episode import Episode
-from sampling.settings import Request, Sampling
+from sampling.settings import Forks, Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def measure(workload: Workload, settings: Settings, latency: float, repeats: int
     policy = load_policy(settings)
     chat, learner = policy.sampler.chat, Learner(policy.scorer, settings)
     noise, state, rows = Noise(chat, workload), learner.start(policy), []
-    assign = assigner(settings.credit, (workload.group, workload.turns, workload.turns * workload.reply))
+    assign = assigner(settings.credit, largest_shape(workload.group, Forks(), settings.sampling))
 
     def sample(repeat: int, latency: float = 0) -> tuple[list[Episode], float]:
         tasks = [Task(str(index), noise.text(noise.question)) for index in range(workload.tasks)]

@@ -18,7 +18,7 @@ def parse(*words):
 @pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(configs.__path__)])
 def test_each_shipped_config_is_valid_and_equals_its_stored_form(name):
     stored = json.loads(json.dumps(to_json(to_settings(load_config(name)))))
-    assert differences(stored, to_settings(load_config(name))) == []
+    assert differences(stored, to_settings(load_config(name))) == {}
 
 
 def test_flags_are_read_as_people_type_them():
@@ -103,5 +103,5 @@ class Scaled:
 def test_a_callables_arguments_are_part_of_the_stored_config(make):
     stored = json.loads(json.dumps(to_json(tiny.settings(credit=make(0.5)))))
     assert "secret" not in str(stored)
-    assert differences(stored, tiny.settings(credit=make(0.5), steps=9, mesh__fsdp=2)) == []
-    assert len(differences(stored, tiny.settings(credit=make(0.9)))) == 1
+    assert differences(stored, tiny.settings(credit=make(0.5), steps=9, mesh__fsdp=2)) == {}
+    assert list(differences(stored, tiny.settings(credit=make(0.9)))) == ["credit"]
