@@ -22,6 +22,7 @@ from ml_collections import ConfigDict
 from experiments import configs
 from rl.credit.presets import resolve
 from rl.settings import Settings
+from sampling.replica import common_prefix
 
 __all__ = ["load_config"]
 
@@ -186,7 +187,7 @@ def contrast(changes: Mapping[str, tuple[Any, Any]]) -> str:
     """`differences` in words. Long values are shown from just before where they differ."""
 
     def one(key: str, was: str, now: str) -> str:
-        skip = max(len(os.path.commonprefix([was, now])) - 80, 0)
+        skip = max(common_prefix(list(was), list(now)) - 80, 0)
         return f"{key} was {'...' * bool(skip)}{was[skip:]:.200} and is now {'...' * bool(skip)}{now[skip:]:.200}"
 
     return "; ".join(one(key, *map(repr, values)) for key, values in changes.items())
