@@ -1,0 +1,46 @@
+"""Runs a study and stores its figures. With no name, redraws docs/results.md from the stored figures."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from experiments import cli, summary
+from studies import dummy_call, horizons, length, paper
+
+STUDIES = {"paper": paper, "horizons": horizons, "dummy_call": dummy_call, "length": length}
+ROOT = Path(__file__).parents[1]
+
+
+def redraw(docs: Path) -> None:
+    """Rewrites each study's plot, and its tables, which stand between two comments in results.md."""
+    page = (docs / "results.md").read_text(encoding="utf-8")
+    for name, study in STUDIES.items():
+        lines = (ROOT / "studies" / "figures" / f"{name}.jsonl").read_text().splitlines()
+        tables, figure = study.draw([json.loads(line) for line in lines])
+        before, _, after = re.split(rf"(?<=<!-- {name} -->\n)(.*)(?=<!-- /{name} -->)", page, flags=re.S)
+        page = "\n".join([before, *tables, after])
+        (docs / "images" / f"{name}.png").write_bytes(summary.png(figure))
+    (docs / "results.md").write_text(page, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m studies", description=__doc__)
+    parser.add_argument("name", nargs="?", choices=STUDIES)
+    parser.add_argument("--workdir", type=Path, default=Path("runs/studies"), help="the same command resumes")
+    parser.add_argument("--squad", help="SQuAD's dev-v1.1.json, for `paper`; without it, TFDS")
+    flags = parser.parse_args()
+    if flags.name is None:
+        return redraw(ROOT / "docs")
+    study = STUDIES[flags.name]
+    config = study.get_config()
+    if study is paper:
+        config.data.path = flags.squad
+    runs = study.run(config, flags.workdir / flags.name, study.SEEDS)
+    lines = "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in runs)
+    (ROOT / "studies" / "figures" / f"{flags.name}.jsonl").write_text(lines)
+    print(*study.draw(runs)[0], "`python -m studies` puts these in docs/results.md.", sep="\n")
+
+
+if __name__ == "__main__":
+    cli.run(main)

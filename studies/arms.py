@@ -1,0 +1,46 @@
+"""What the studies share: training their arms, and reading off the end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from experiments import summary
+from experiments.compare import Arm, compare
+from rl import load_metrics
+from rl.credit import Group, mt_grpo
+
+
+def train(config: ConfigDict, arms: Mapping[str, Arm], workdir: Path, seeds: int, keys: Sequence[str]) -> list[dict]:
+    """Runs a comparison. Returns each run's curves of `keys`, and the tokens that its RL steps sampled."""
+    compare(config, arms, workdir, seeds)
+    runs: list[dict[str, Any]] = []
+    for seed in range(config.seed, config.seed + seeds):
+        for label in arms:
+            rows = load_metrics(workdir / f"seed-{seed}" / label)
+            sampled = int(sum(row.get("tokens/decode", 0) for row in rows))
+            runs.append({"label": label, "seed": seed, "sampled": sampled, "curves": summary.curves(rows, keys)})
+    return runs
+
+
+def paying(*names: str) -> Callable[[Group], jax.Array]:
+    """`mt_grpo` on the named rewards alone. Arms that differ in this way share an environment, and so a warm-up."""
+    return partial(_paying, names=names)
+
+
+def _paying(group: Group, names: Sequence[str]) -> jax.Array:
+    def named(rewards: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        return {name: paid for name, paid in rewards.items() if name in names}
+
+    return mt_grpo()(
+        group.replace(turn_rewards=named(group.turn_rewards), outcome_rewards=named(group.outcome_rewards))
+    )
+
+
+def at(arm: Sequence[summary.Run], key: str, place: int = -1) -> np.ndarray:
+    """Each seed's last value of a metric, or with `place=0` its first."""
+    return summary.by_step(arm, key)[1][:, place]
