@@ -1,4 +1,7 @@
-"""The paper's six rewards, and the metrics of a search task. Each is a function of a `Transcript`."""
+"""The paper's six rewards, and the metrics of a search task. Each is a function of a `Transcript`.
+
+`math_equal` compares two texts, for rewards of your own.
+"""
 
 import json
 import re

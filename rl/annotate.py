@@ -95,7 +95,7 @@ class teacher:
             self._loaded[policy.scorer] = self._load(policy)
         scorer, params = self._loaded[policy.scorer]
         flat = scorer.logp(params, None, sequences(episodes), policy.sampler.settings.temperature)
-        own = [episode.policy("logp") for episode in episodes]
+        own = [episode.policy_tokens("logp") for episode in episodes]
         theirs = np.split(flat, np.cumsum(list(map(len, own)), dtype=int))
         return [e.annotated("token_reward", "token", a - b) for e, a, b in zip(episodes, theirs, own, strict=False)]
 

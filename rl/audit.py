@@ -127,7 +127,7 @@ def audit(
             episodes.append(episode)
             estimates.append(whole)
             for turn in np.flatnonzero(~np.isnan(whole)).tolist():
-                paid = [advantage[episode.policy("turn") == turn].mean(dtype=float) for advantage in advantages]
+                paid = [advantage[episode.policy_tokens("turn") == turn].mean(dtype=float) for advantage in advantages]
                 row = np.array([episode.group, whole[turn], *(half[turn] for half in halves), *paid])
                 turns.setdefault(lineage(episode, turn + 1), []).append(row)
     if not turns:

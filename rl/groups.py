@@ -74,10 +74,9 @@ def with_group_rewards(rewards: Mapping[str, Callable], episodes: list[Episode])
     return [dataclasses.replace(episode, rewards=paid[episode]) for episode in episodes]
 
 
-def to_group(episodes: Sequence[Episode], shape: Shape | None = None) -> Group:
-    """One task's episodes as credit sees them, padded to (G, K, T) or else to the longest."""
-    longest = max(max(len(e.turns), e.policy("turn").max(initial=0) + 1) for e in episodes)
-    size, turns, tokens = shape or (len(episodes), longest, max(1, *(len(e.policy("turn")) for e in episodes)))
+def to_group(episodes: Sequence[Episode], shape: Shape) -> Group:
+    """One task's episodes as credit sees them, padded to `shape`."""
+    size, turns, tokens = shape
     widths = {"episode": 1, "turn": turns, "boundary": turns + 1, "token": tokens}
 
     def table(per: str, row: Callable[[Episode], Any], fill: Any = np.float32(0)) -> np.ndarray:  # noqa: B008
@@ -104,12 +103,12 @@ def to_group(episodes: Sequence[Episode], shape: Shape | None = None) -> Group:
         return table(per, lambda e: e.annotations.get(name, {}).get("values", ()))
 
     fields: dict[str, Any] = {
-        "turn": table("token", lambda e: e.policy("turn"), np.int32(-1)),
+        "turn": table("token", lambda e: e.policy_tokens("turn"), np.int32(-1)),
         "turn_rewards": {n: turn_reward(n) for n in {n for e in episodes for turn in e.turns for n in turn.rewards}},
         "outcome_rewards": {n: outcome_reward(n) for n in {n for e in episodes for n in e.rewards}},
         "valid": table("episode", lambda e: e.valid, False),
-        "logp": table("token", lambda e: e.policy("logp")),
-        "entropy": table("token", lambda e: e.policy("entropy")),
+        "logp": table("token", lambda e: e.policy_tokens("logp")),
+        "entropy": table("token", lambda e: e.policy_tokens("entropy")),
         "annotations": {
             n: annotation(n, per) for n, per in {(n, a["per"]) for e in episodes for n, a in e.annotations.items()}
         },
@@ -126,7 +125,7 @@ def assigner(credit: str | Callable, shape: Shape | None = None) -> Callable[[Se
     compiled = jax.jit(lambda group: function(group))
 
     def assign(episodes: Sequence[Episode]) -> list[np.ndarray]:
-        found = {episode: np.zeros(len(episode.policy("turn")), np.float32) for episode in episodes}
+        found = {episode: np.zeros(len(episode.policy_tokens("turn")), np.float32) for episode in episodes}
         groups = [group for group in by_group(episodes) if sum(episode.valid for episode in group) > 1]
         turns = max((len(e.turns) + (not e.valid) for group in groups for e in group), default=1)
         padding = shape or (max(map(len, groups), default=1), turns, max(map(len, found.values()), default=1))
@@ -148,5 +147,11 @@ def assigner(credit: str | Callable, shape: Shape | None = None) -> Callable[[Se
 
 
 def advantages(episodes: Sequence[Episode], credit: str | Callable) -> list[np.ndarray]:
-    """The advantage of each policy token of each episode of one batch, under a preset's name or any `Credit`."""
-    return assigner(credit)(episodes)
+    """The advantage of each policy token of each episode of one batch, under a preset's name or any `Credit`.
+
+    Probes give the other episodes their "value" annotation, and get advantages of 0.
+    """
+    if not any(episode.probe for episode in episodes):
+        return assigner(credit)(episodes)
+    found = iter(assigner(credit)(with_values(episodes)))
+    return [np.zeros(len(e.policy_tokens("turn")), np.float32) if e.probe else next(found) for e in episodes]

@@ -76,6 +76,6 @@ class local_judge:
         episodes = self._sampler.sample(self._params, requests)
         if not all(episode.valid for episode in episodes):
             return None
-        logp = np.concatenate([episode.policy("logp") for episode in episodes]).astype(float)
+        logp = np.concatenate([episode.policy_tokens("logp") for episode in episodes]).astype(float)
         score = np.exp(np.logaddexp.reduce(logp[: len(self._yes)]) - np.logaddexp.reduce(logp))
         return min(float(score), 1.0) if np.isfinite(score) else None

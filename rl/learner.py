@@ -38,7 +38,7 @@ def token_weights(episodes: Sequence[Episode], loss: Loss, constant: int) -> np.
     kept = np.array(
         [e.valid and not e.probe and not (loss.drop_truncated and e.end == "length") for e in episodes], bool
     )
-    lengths = np.array([len(episode.policy("turn")) for episode in episodes])
+    lengths = np.array([len(episode.policy_tokens("turn")) for episode in episodes])
     denominator = {"token": lengths[kept].sum(), "episode": kept.sum() * lengths, "constant": kept.sum() * constant}
     return kept / np.maximum(denominator[loss.aggregation], 1)
 
@@ -80,7 +80,7 @@ class Learner:
         weights = token_weights(episodes, loss, settings.sampling.max_turns * settings.sampling.max_turn_tokens)
         chosen = [i for i, weight in enumerate(weights) if weight and (loss.kl or np.any(advantages[i]))]
         learning = bool(chosen)
-        chosen = chosen or [i for i, episode in enumerate(episodes) if len(episode.policy("turn"))][:1]
+        chosen = chosen or [i for i, episode in enumerate(episodes) if len(episode.policy_tokens("turn"))][:1]
         metrics = {"loss": 0.0, "grad_norm": 0.0, "nonfinite": 0}
         if not chosen:
             return state, metrics
@@ -93,7 +93,7 @@ class Learner:
         for update in range(settings.optimizer.updates):
             if update and loss.kind == "gspo":
                 moved = self.scorer.logp(state.policy.params, base, scored, temperature) - tokens.old
-                owner = np.repeat(range(len(batch)), [len(episode.policy("turn")) for episode in batch])
+                owner = np.repeat(range(len(batch)), [len(episode.policy_tokens("turn")) for episode in batch])
                 tokens = tokens.replace(drift=(np.bincount(owner, moved) / np.bincount(owner))[owner])
             objective = Objective.of(loss, temperature, fresh=not update)
             grads, value, logp = self.scorer.gradient(state.policy.params, base, scored, tokens, objective)
@@ -115,7 +115,7 @@ class Learner:
     def imitate(self, state: State, episodes: Sequence[Episode], rate: float) -> tuple[State, dict]:
         """One supervised step. Cross-entropy has the gradient of the policy loss with every advantage 1."""
         plain = Loss(kind=self.settings.loss.kind)
-        ones = [np.ones(len(episode.policy("turn"))) for episode in episodes]
+        ones = [np.ones(len(episode.policy_tokens("turn"))) for episode in episodes]
         tokens = flatten(episodes, ones, np.full(len(episodes), 1 / sum(map(len, ones))))
         params, base, objective = state.policy.params, state.policy.base, Objective.of(plain, 1.0)
         grads, _, logp = self.scorer.gradient(params, base, sequences(episodes), tokens, objective)
@@ -136,7 +136,7 @@ class Learner:
 
 def flatten(episodes: Sequence[Episode], advantages: Sequence[np.ndarray], weights: np.ndarray) -> Any:
     """The `Tokens` of some episodes, one after another, as they are before the first update."""
-    sampler = [episode.policy("logp") for episode in episodes]
+    sampler = [episode.policy_tokens("logp") for episode in episodes]
     if list(map(len, sampler)) != list(map(len, advantages)):
         raise ValueError("Each episode needs one advantage for each of its policy tokens.")
     weight = np.repeat(weights, list(map(len, sampler)))

@@ -44,7 +44,7 @@ def _means(episodes: Sequence[Episode]) -> dict[str, float]:
     for episode in episodes:
         for name, value in {
             "turns": len(episode.turns),
-            "policy_tokens": len(episode.policy("turn")),
+            "policy_tokens": len(episode.policy_tokens("turn")),
             **episode.metrics,
         }.items():
             row[name] += value
@@ -55,8 +55,8 @@ def _means(episodes: Sequence[Episode]) -> dict[str, float]:
                 row[f"rewards/{name}"] += (paid or 0) / len(valid)
     row["reward"] = float(np.mean([episode.reward() for episode in valid])) if valid else math.nan
     if valid:
-        row["entropy"] = float(np.concatenate([episode.policy("entropy") for episode in valid]).mean())
-    if best := [episode.policy("logp") for episode in valid if episode.reward() > row["reward"]]:
+        row["entropy"] = float(np.concatenate([episode.policy_tokens("entropy") for episode in valid]).mean())
+    if best := [episode.policy_tokens("logp") for episode in valid if episode.reward() > row["reward"]]:
         row["logp_rewarded"] = float(np.concatenate(best).mean())
     return dict(row)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -49,7 +50,10 @@ class Policy:
         greedy: bool = False,
         forks: Forks | None = None,
     ) -> list[Episode]:
-        """A group of `samples` episodes for each task, with their forks. Give each batch a `seed` of its own."""
+        """A group of `samples` episodes for each task, with their forks. Give each batch a `seed` of its own.
+
+        A config's `group_rewards` and `annotate` are not applied; `Trainer.sample` applies them.
+        """
         requests = [
             Request(env, task, group, sample, (seed, "sample"), forks or Forks())
             for group, task in enumerate(tasks)
@@ -60,7 +64,7 @@ class Policy:
     def logp(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
         """The log-probs of each episode's policy tokens under these weights, at the sampling temperature."""
         flat = self.scorer.logp(self.params, self.base, sequences(episodes), self.sampler.settings.temperature)
-        return np.split(flat, np.cumsum([len(episode.policy("turn")) for episode in episodes], dtype=int))[:-1]
+        return np.split(flat, np.cumsum([len(episode.policy_tokens("turn")) for episode in episodes], dtype=int))[:-1]
 
     def weights(self) -> Params:
         """The model's weights, with any adapters merged in."""
@@ -73,6 +77,8 @@ def open_model(model: Model) -> Source:
         if model.tokenizer:
             raise ValueError("model.tokenizer cannot be set for model.name=scratch, whose tokens are model.words.")
         return scratch_source(model.layers, model.width, model.words)
+    if (model.layers, model.width) != (Model.layers, Model.width):
+        logging.getLogger(__name__).warning("model.layers and model.width are ignored unless model.name=scratch.")
     return open_source(model.name, model.tokenizer)
 
 

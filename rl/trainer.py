@@ -84,6 +84,8 @@ def check_needs(settings: Settings) -> None:
             _log.warning(
                 "Turns after forks.depth=%d have no siblings: tree_mt_grpo ignores their rewards.", forks.depth
             )
+    elif forks.tree > 1:
+        _log.warning("Under forks.tree a turn counts once for each of its leaves, which biases even unbiased credit.")
     fields: dict[str, Any] = {
         "turn": blank.astype(int),
         "annotations": {"value": blank} if settings.forks.values else {},
@@ -97,6 +99,8 @@ def check_needs(settings: Settings) -> None:
 
 class Trainer:
     """The stages of a run. Their results depend only on the settings and on the state they are given."""
+
+    suite: Suite
 
     def __init__(
         self, settings: Settings, suite: Suite, learner: Learner, interrupted: Callable[[], bool] = bool

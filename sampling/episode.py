@@ -92,7 +92,7 @@ class Episode:
         paid = [*(turn.rewards for turn in self.turns[from_turn:]), self.rewards]
         return float(np.sum(np.array([value for rewards in paid for value in rewards.values()], float)))
 
-    def policy(self, field: str) -> np.ndarray:
+    def policy_tokens(self, field: str) -> np.ndarray:
         """A field of `Segment` at the policy tokens, over all segments."""
         parts = [getattr(segment, field)[segment.source == Source.POLICY] for segment in self.segments]
         return np.concatenate(parts or [np.zeros(0, np.int32)])
@@ -103,7 +103,7 @@ class Episode:
         There is one for the episode, for each turn, for each boundary (one more than turns), or each policy token.
         """
         turns, array = len(self.turns), np.asarray(values, float)
-        shapes = {"episode": (), "turn": (turns,), "boundary": (turns + 1,), "token": self.policy("turn").shape}
+        shapes = {"episode": (), "turn": (turns,), "boundary": (turns + 1,), "token": self.policy_tokens("turn").shape}
         if array.shape != shapes.get(per):
             raise ValueError(f"Annotation {name!r}, per {per!r}, has shape {array.shape}; expected one of {shapes}.")
         return dataclasses.replace(self, annotations={**self.annotations, name: {"per": per, "values": array.tolist()}})

@@ -8,6 +8,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+from dataclasses import fields
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from flax.traverse_util import flatten_dict
 
 from experiments import configs
 from experiments.config import default_config, load_config
+from sampling.episode import ScoredTurn
 
 PACKAGES = "models", "envs", "sampling", "rl", "experiments", "launch"
 RETURNED = {"Audit", "Episode", "Index", "Policy", "Segment", "State", "Trainer", "View"}
@@ -75,6 +77,7 @@ def surface():
             yield from (f"{module.__name__}.{line}" for line in describe(name, getattr(module, name)))
         if hasattr(module, "main"):
             yield from flags(module.main)
+    yield from (f"sampling.Episode.turns[i].{field.name}" for field in fields(ScoredTurn))
     for key, value in flatten_dict(default_config().to_dict(), sep=".", keep_empty_nodes=True).items():
         yield f"--config.{key}" + (f" = {value!r}" if isinstance(value, str | int | float | tuple | None) else "")
     for name in (found.name for found in pkgutil.iter_modules(configs.__path__)):

@@ -20,8 +20,9 @@ from rl.credit.trajectories import centered_total, standardized_outcome
 def mt_grpo(alpha: float = 1.0) -> Credit:
     """MT-GRPO by turn index: `A_k = sum_{l >= k} alpha^(l - k) z(r_l) + alpha^(n - k) z(R)`. A heuristic.
 
-    With two turns this is the `z(r) + alpha z(R)`, then `z(R)`, of Zeng et al. (arXiv 2505.11821). With more, turns
-    of one index stand in for turns taken from one state, which `tree_mt_grpo` compares. `z(R)` is the trajectory level.
+    With two turns, and no reward of its own for the second, this is the `z(r) + alpha z(R)`, then `z(R)`, of Zeng et
+    al. (arXiv 2505.11821). Otherwise turns of one index stand in for turns taken from one state, which `tree_mt_grpo`
+    compares. `z(R)` is the trajectory level.
     """
     return Credit(standardized_outcome, partial(by_turn_index, alpha=within("alpha", alpha)))
 

@@ -71,7 +71,7 @@ def test_an_exported_run_gives_its_logits_in_transformers(tmp_path, monkeypatch,
     assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
     logits = theirs(torch.tensor(tokens)[None]).logits[0].detach().numpy()
     np.testing.assert_allclose(logits, tiny.plain_logits(policy.scorer.model, policy.weights(), tokens), atol=1e-4)
-    assert np.abs(logits - tiny.plain_logits(policy.scorer.model, tiny.policy().params, tokens)).max() > 0.01
+    assert np.abs(logits - tiny.plain_logits(policy.scorer.model, tiny.policy_tokens().params, tokens)).max() > 0.01
     with pytest.raises(ValueError, match="not empty"):
         export.main()
 
@@ -86,7 +86,7 @@ def test_a_workdir_of_format_1_opens_resumes_and_renders(tmp_path):
     config = load_config(str(ROOT / "tests/fixtures/format1.py"), [("steps", "2")])
     _, state = runs.load(config, workdir)
     greedy = rl.load_episodes(workdir, 1, "eval")
-    np.testing.assert_allclose(state.policy.logp(greedy)[0], greedy[0].policy("logp"), atol=1e-4)
+    np.testing.assert_allclose(state.policy.logp(greedy)[0], greedy[0].policy_tokens("logp"), atol=1e-4)
     runs.train(config, workdir)
     assert rl.load_metrics(workdir)[: len(rows)] == rows
     assert rl.load_metrics(workdir)[len(rows)]["step"] == 2

@@ -81,7 +81,7 @@ def test_two_processes_evaluate_and_save_together(start, tmp_path):
     ends(launch(start, tmp_path / "run", "--config.steps=0"), 0)
     episodes, (row,) = load_episodes(tmp_path / "run", split="eval"), load_metrics(tmp_path / "run")
     assert [episode.task.id for episode in episodes] == ["slow", "quick"]
-    assert row["eval/tokens/decode"] == sum(len(episode.policy("turn")) for episode in episodes)
+    assert row["eval/tokens/decode"] == sum(len(episode.policy_tokens("turn")) for episode in episodes)
     assert saved(tmp_path / "run") == [0]
 
 

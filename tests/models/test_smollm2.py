@@ -39,6 +39,8 @@ def test_logits_and_greedy_output_match_transformers(policy):
 def test_the_trainer_agrees_with_the_sampler_over_several_turns(policy):
     episodes = policy.sample(Chatter, TASKS[:2], 4, seed=0)
     assert {len(episode.turns) for episode in episodes} == {3}
-    gap = np.abs(np.concatenate(policy.logp(episodes)) - np.concatenate([e.policy("logp") for e in episodes])).mean()
+    gap = np.abs(
+        np.concatenate(policy.logp(episodes)) - np.concatenate([e.policy_tokens("logp") for e in episodes])
+    ).mean()
     print("logp_gap:", gap)
     assert gap < 1e-4

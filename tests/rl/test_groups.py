@@ -7,7 +7,7 @@ import pytest
 import rl
 from envs import Call, Reply, Task
 from rl.credit import dr_grpo, token_discount
-from rl.groups import with_group_rewards
+from rl.groups import to_group, with_group_rewards
 from rl.metrics import pass_at_k, summarise, warnings
 from sampling import Episode, Segment
 from sampling.episode import ScoredTurn
@@ -46,13 +46,24 @@ def test_episodes_of_two_steps_are_not_mistaken_for_one_group():
         rl.advantages([episode(0, 0, 1), episode(0, 0, 0)], "grpo_or")
 
 
+def test_probes_give_values_and_get_no_credit():
+    probes = [
+        episode(0, sample, value, probe=True, branch=((turn, 0),))
+        for sample in range(2)
+        for turn, value in enumerate([0.25, 0.75])
+    ]
+    found = rl.advantages([*probes[:2], episode(0, 0, 1), *probes[2:], episode(0, 1, 0)], "fork_values")
+    none = [0, 0, 0]
+    np.testing.assert_allclose(found, [none, none, [0.5, 0.5, 0.25], none, none, [0.5, 0.5, -0.75]])
+
+
 def test_credit_that_is_not_finite_is_refused():
     with pytest.raises(ValueError, match="not finite"):
         rl.advantages([episode(0, 0, 1), episode(0, 1, 0)], lambda group: group.turn / 0.0)
 
 
 def test_annotations_reach_credit_padded():
-    group = rl.to_group([episode(0, n, 0).annotated("a", "boundary", [1, 2, n]) for n in range(2)], (3, 3, 4))
+    group = to_group([episode(0, n, 0).annotated("a", "boundary", [1, 2, n]) for n in range(2)], (3, 3, 4))
     assert group.annotations["a"].tolist() == [[1, 2, 0, 0], [1, 2, 1, 0], [0] * 4]
     assert (group.turn[0].tolist(), group.valid.tolist()) == ([0, 0, 1, -1], [True, True, False])
     with pytest.raises(ValueError, match="per 'turn'"):

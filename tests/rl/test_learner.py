@@ -24,10 +24,10 @@ from tests.tiny import distance
 @functools.cache
 def batch():
     """Episodes with shared prompts, one twice over with other advantages, one with none and one invalid."""
-    episodes = tiny.policy().sample(tiny.Chatter, tiny.TASKS[:3], 4, seed=0)
+    episodes = tiny.policy_tokens().sample(tiny.Chatter, tiny.TASKS[:3], 4, seed=0)
     episodes += [dataclasses.replace(episodes[0], sample=4), dataclasses.replace(episodes[1], sample=5, error="lost")]
     random = np.random.default_rng(0)
-    return episodes, [random.normal(size=len(e.policy("turn"))) * (n != 2) for n, e in enumerate(episodes)]
+    return episodes, [random.normal(size=len(e.policy_tokens("turn"))) * (n != 2) for n, e in enumerate(episodes)]
 
 
 def padded(episode, values):
@@ -58,7 +58,7 @@ def plain(settings, params, start, reference, base):
     for episode, advantage, share in zip(episodes, advantages, shares[settings.loss.aggregation], strict=True):
         tokens = np.pad(episode.segments[0].tokens, (0, 256 - len(episode.segments[0].tokens)))
         inputs = params, start, reference, base, tokens, padded(episode, 1), padded(episode, advantage)
-        total = optax.tree.add_scale(total, share, plain_gradient(tiny.policy().scorer.model, loss, *inputs))
+        total = optax.tree.add_scale(total, share, plain_gradient(tiny.policy_tokens().scorer.model, loss, *inputs))
     return total
 
 
@@ -163,5 +163,5 @@ def test_no_advantage_or_a_non_finite_gradient_changes_nothing(scale):
 def test_dropped_episodes_leave_the_denominator_too():
     kept, cut = batch()[0][0], dataclasses.replace(batch()[0][1], end="length")
     dropping = Loss(drop_truncated=True)
-    assert token_weights([kept, cut], dropping, 1).tolist() == [1 / len(kept.policy("turn")), 0]
+    assert token_weights([kept, cut], dropping, 1).tolist() == [1 / len(kept.policy_tokens("turn")), 0]
     assert token_weights([cut], dropping, 1).tolist() == [0]

@@ -50,7 +50,7 @@ def test_a_hundred_turns_sample_and_train_in_the_memory_of_forty(monkeypatch):
 
     assert {(e.end, len(e.turns), len(e.segments)) for e in episodes} == {("done", 100, 99)}
     assert all(sum(len(segment.tokens) for segment in e.segments) > 4 * 256 for e in episodes)
-    assert sorted(set(episodes[0].policy("turn"))) == list(range(100))
+    assert sorted(set(episodes[0].policy_tokens("turn"))) == list(range(100))
     assert np.all(advantages[0] > 0) and np.all(advantages[1] < 0)
     assert metrics["grad_norm"] > 0 and metrics["logp_gap"] < 1e-4
     assert peaks[100] < 1.01 * peaks[40]

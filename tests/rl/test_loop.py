@@ -16,6 +16,10 @@ from envs import Outcome, Suite, Unavailable
 from experiments import runs
 from rl import workdir as files
 from rl.learner import Learner
+from rl.policy import open_model
+from rl.settings import Model, Settings
+from rl.trainer import check_needs
+from sampling import Forks
 from tests import tiny
 
 RUN = {"steps": 4, "warmup__steps": 2, "loss__kl": 0.1, "checkpoint__every": 1, "checkpoint__keep": 9, "eval__every": 2}
@@ -269,6 +273,19 @@ def test_an_update_on_another_policys_episodes_is_warned_of(caplog):
     for stale in (False, True):
         state, _ = trainer.update(state, episodes, rl.advantages(episodes, "mt_grpo"))
         assert ("other weights sampled" in caplog.text) == stale
+
+
+def test_only_a_tree_under_other_credit_is_warned_of(caplog):
+    for credit, tree in (("rloo", 1), ("tree_mt_grpo", 2), ("rloo", 2)):
+        check_needs(Settings(credit=credit, forks=Forks(tree=tree)))
+        assert ("once for each of its leaves" in caplog.text) == ((credit, tree) == ("rloo", 2))
+
+
+def test_a_size_that_a_stored_model_ignores_is_warned_of(tmp_path, caplog):
+    for layers in (2, 4):
+        with pytest.raises(ValueError, match=r"config\.json"):
+            open_model(Model(name=str(tmp_path), layers=layers))
+        assert ("model.layers" in caplog.text) == (layers == 4)
 
 
 @pytest.mark.parametrize(("replies", "message"), [("1a", "expected a list"), (["1" * 50 + "a"], "No demonstration")])

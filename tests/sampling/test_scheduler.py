@@ -20,7 +20,9 @@ def tokens(episodes):
 
 
 def gap(policy, episodes):
-    return np.abs(np.concatenate(policy.logp(episodes)) - np.concatenate([e.policy("logp") for e in episodes])).max()
+    return np.abs(
+        np.concatenate(policy.logp(episodes)) - np.concatenate([e.policy_tokens("logp") for e in episodes])
+    ).max()
 
 
 def distinct_given(episodes):
@@ -33,13 +35,13 @@ def distinct_given(episodes):
 
 
 def test_no_token_is_prefilled_twice_within_a_group_across_tasks_or_across_turns():
-    policy = tiny.policy()
+    policy = tiny.policy_tokens()
     policy.sampler.spent()
     episodes = policy.sample(Chatter, TASKS[:2], 4, seed=0)
     spent = policy.sampler.spent()
     assert {len(episode.turns) for episode in episodes} == {3}
     assert spent["tokens/prefill"] == distinct_given(episodes)
-    assert spent["tokens/decode"] == sum(len(episode.policy("turn")) for episode in episodes)
+    assert spent["tokens/decode"] == sum(len(episode.policy_tokens("turn")) for episode in episodes)
     assert gap(policy, episodes) < 1e-4
 
 
@@ -51,7 +53,7 @@ def test_forty_turns_are_still_prefilled_once():
 
 
 def test_members_of_a_group_differ_and_a_seed_repeats_them():
-    first, again, other = (tokens(tiny.policy().sample(Chatter, TASKS[:1], 8, seed=seed)) for seed in (0, 0, 1))
+    first, again, other = (tokens(tiny.policy_tokens().sample(Chatter, TASKS[:1], 8, seed=seed)) for seed in (0, 0, 1))
     assert first == again
     assert len({tuple(row) for row in first + other}) == 16
 
@@ -61,8 +63,10 @@ def test_episodes_owe_nothing_to_slots_devices_or_timing(changes):
     def env(task):
         return Chatter(task, wait=0.03 * (task.id == "qa:0"))
 
-    expected = tokens(tiny.policy().sample(Chatter, TASKS, 4, seed=0))
-    assert tokens(tiny.policy(sampling__deterministic=False, **changes).sample(env, TASKS, 4, seed=0)) == expected
+    expected = tokens(tiny.policy_tokens().sample(Chatter, TASKS, 4, seed=0))
+    assert (
+        tokens(tiny.policy_tokens(sampling__deterministic=False, **changes).sample(env, TASKS, 4, seed=0)) == expected
+    )
 
 
 def test_a_slow_tool_does_not_stall_the_other_rows():
@@ -92,14 +96,14 @@ def test_tools_run_together_and_each_row_gets_its_own_result():
         time.sleep(0.08 - 0.01 * int(text))
         return f"for {text}"
 
-    policy = tiny.policy()
+    policy = tiny.policy_tokens()
     scripts = [list(map(policy.sampler.chat.encode, (f"<echo>{n}</echo>", "<answer></answer>"))) for n in range(8)]
     episodes = play(policy, [Request(tiny.tool_env(echo), TASKS[0], 0, n, script=s) for n, s in enumerate(scripts)])
     assert all(f"<result>for {n}</result>" in "".join(e.segments[0].text) for n, e in enumerate(episodes))
 
 
 def test_the_batch_shrinks_in_the_tail(monkeypatch):
-    policy, widths = tiny.policy(sampling__deterministic=False, sampling__slots=16), []
+    policy, widths = tiny.policy_tokens(sampling__deterministic=False, sampling__slots=16), []
     (replica,) = policy.sampler._replicas
     decode = replica.decode
     monkeypatch.setattr(
@@ -110,7 +114,7 @@ def test_the_batch_shrinks_in_the_tail(monkeypatch):
 
 
 def test_a_head_wider_than_the_tokenizer_never_emits_its_padding():
-    shared = tiny.policy()
+    shared = tiny.policy_tokens()
     model = shared.scorer.model.clone(known=150)
     sampler, scorer = type(shared.sampler), type(shared.scorer)
     policy = dataclasses.replace(
@@ -119,7 +123,8 @@ def test_a_head_wider_than_the_tokenizer_never_emits_its_padding():
         scorer=scorer(model, shared.scorer.packer, 0),
     )
     narrow, wide = (
-        np.concatenate([e.policy("tokens") for e in p.sample(Chatter, TASKS, 2, seed=0)]) for p in (policy, shared)
+        np.concatenate([e.policy_tokens("tokens") for e in p.sample(Chatter, TASKS, 2, seed=0)])
+        for p in (policy, shared)
     )
     assert narrow.max() < 150 <= wide.max()
     assert gap(policy, policy.sample(Chatter, TASKS, 2, seed=0)) < 1e-4
@@ -137,14 +142,14 @@ def test_an_interrupt_does_not_wait_for_tools_and_closes_every_environment():
             closed.append(self)
 
     with pytest.raises(Interrupted):
-        play(tiny.policy(), [Request(Stuck, task, n) for n, task in enumerate(TASKS)], None, entered.is_set)
+        play(tiny.policy_tokens(), [Request(Stuck, task, n) for n, task in enumerate(TASKS)], None, entered.is_set)
     assert len(closed) == 6
     release.set()
 
 
 def test_bfloat16_samples_and_scores_alike_from_float32_weights():
-    policy = tiny.policy(model__dtype="bfloat16")
+    policy = tiny.policy_tokens(model__dtype="bfloat16")
     assert {weight.dtype for weight in jax.tree.leaves(policy.params)} == {np.dtype("float32")}
     episodes = policy.sample(Chatter, TASKS[:2], 4, seed=0)
     assert gap(policy, episodes) < 0.2
-    assert 1e-3 < gap(tiny.policy(), episodes) < 0.2
+    assert 1e-3 < gap(tiny.policy_tokens(), episodes) < 0.2
