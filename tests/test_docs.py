@@ -11,8 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-LONG = re.compile(r"experiments\.(compare|benchmark)|launch\.(tpu|preflight)|envs\.wikipedia|--config=(?!smoke|lab)")
-"""Samples that need a cloud, a download or more than a few minutes."""
+LONG = re.compile(r"experiments\.benchmark|launch\.(tpu|preflight)|envs\.wikipedia|--config=(?!smoke|lab)|-m studies")
+"""Samples that need a cloud, a download or more than a few minutes. test_studies.py runs the studies, cut short."""
 
 
 def blocks(page, language):
