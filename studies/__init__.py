@@ -1,1 +1,1 @@
-"""The experiments of docs/results.md. They use the package as any user would, and are not installed with it."""
+"""The experiments of docs/results.md. They are not installed with the package, and are no part of its API."""

@@ -27,7 +27,7 @@ def redraw(docs: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m studies", description=__doc__)
     parser.add_argument("name", nargs="?", choices=STUDIES)
-    parser.add_argument("--workdir", type=Path, default=Path("runs/studies"), help="the same command resumes")
+    parser.add_argument("--workdir", type=Path, default=Path("runs/studies"), help="resumes; change it after an edit")
     parser.add_argument("--squad", help="SQuAD's dev-v1.1.json, for `paper`; without it, TFDS")
     flags = parser.parse_args()
     if flags.name is None:

@@ -21,7 +21,7 @@ def train(config: ConfigDict, arms: Mapping[str, Arm], workdir: Path, seeds: int
     runs: list[dict[str, Any]] = []
     for seed in range(config.seed, config.seed + seeds):
         for label in arms:
-            rows = load_metrics(workdir / f"seed-{seed}" / label)
+            rows = [row for row in load_metrics(workdir / f"seed-{seed}" / label) if row["step"] <= config.steps]
             sampled = int(sum(row.get("tokens/decode", 0) for row in rows))
             runs.append({"label": label, "seed": seed, "sampled": sampled, "curves": summary.curves(rows, keys)})
     return runs

@@ -4,6 +4,7 @@ Colour of box7 today        <look>box7</look>        (any other word finds nothi
 teal                        <answer>teal</answer>
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,14 @@ from random import Random
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
+import rl
 from envs import Suite, Task, ToolEnv
 from envs.rewards import evidence_found, exact_match, retrieval_hit, tool_ran, tool_use
 from envs.suites.retrieval import split_tasks
 from experiments import summary
 from experiments.configs import lab
-from studies.arms import at, paying, train
+from sampling import Episode
+from studies.arms import paying, train
 
 SEEDS = 5
 ARMS = {
@@ -30,7 +33,7 @@ COLOURS = ("red", "blue", "green", "teal", "pink", "grey", "gold", "tan")
 QUESTION = "Colour of {} today"
 REPAINTED = 0.1
 SCORES = ("tool_use", "retrieval_hit", "exact_match")
-SIGNALS = ("same_call", "no_signal", "repeated_calls", "malformed", "no_action")
+SIGNALS = ("same_call", "repeated_calls", "malformed", "no_action")
 
 
 def boxes(split: str = "test") -> Suite:
@@ -73,20 +76,36 @@ def get_config() -> ConfigDict:
     config.model.words = (*BOXES, *COLOURS, *tags, *QUESTION.format("nothing").split())
     config.sampling.update(max_turns=2, max_context=48)
     config.warmup.update(steps=150, examples=32)
-    config.eval.update(every=0, sampled_tasks=0)
+    config.eval.update(every=0, tasks=64, sampled_tasks=0)
     return config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    return train(config, ARMS, workdir, seeds, [*SCORES, *SIGNALS, *(f"eval/{name}" for name in SCORES)])
+    runs = train(config, ARMS, workdir, seeds, [*SCORES, *SIGNALS])
+    for found in runs:
+        episodes = rl.load_episodes(workdir / f"seed-{found['seed']}" / found["label"], config.steps, "eval")
+        found["habit"] = Counter(map(_opening, episodes)).most_common(1)[0][0]
+    return runs
+
+
+def _opening(episode: Episode) -> str:
+    """What an episode did first, in words."""
+    if not (calls := episode.turns[0].calls):
+        return "answers"
+    word = calls[0].args.get("word")
+    return "looks up the box" if word == episode.task.info["box"] else f"looks up `{word}`"
 
 
 def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+    """Figures are those of training: with eight questions, nothing can be held out."""
     arms = summary.by_label(runs)
-    lines = [["Paid", *SCORES, *SIGNALS]]
-    for label, arm, place in [("before RL", arms["no_pay"], 0), *((*pair, -1) for pair in arms.items())]:
-        recent = slice(0, 1) if place == 0 else slice(-5, None)
-        values = [at(arm, f"eval/{name}", place) for name in SCORES]
-        values += [summary.by_step(arm, name)[1][:, recent].mean(1) for name in SIGNALS]
-        lines.append([label, *(summary.interval(value, 2) for value in values)])
-    return [summary.markdown(lines)], summary.plot(arms, [*SCORES, "same_call"])
+    doing = [["Paid", "Calls", "Calls in vain", "Exact match", "Greedily it mostly (seeds)"]]
+    signals = [["Paid", *(f"`{name}`" for name in SIGNALS)]]
+    stages = [("step 1", arms["no_pay"], slice(0, 1)), *((*pair, slice(-5, None)) for pair in arms.items())]
+    for label, arm, steps in stages:
+        calls, hits, right, *signs = (summary.by_step(arm, name)[1][:, steps].mean(1) for name in (*SCORES, *SIGNALS))
+        habits = Counter(run["habit"] for run in arms.get(label, ())).most_common()
+        cells = [summary.interval(values, 2) for values in (calls, calls - hits, right)]
+        doing.append([label, *cells, ", ".join(f"{habit} ({count})" for habit, count in habits)])
+        signals.append([label, *(summary.interval(values, 2) for values in signs)])
+    return [summary.markdown(doing), summary.markdown(signals)], summary.plot(arms, [*SCORES, "same_call"])

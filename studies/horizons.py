@@ -23,10 +23,13 @@ PLAIN = ("grpo_or", "grpo_mr", "grpo_separate", "mt_grpo", "reward_to_go", "gigp
 TREE, PROBES = Forks(tree=2, depth=2), Forks(values=1)
 ARMS: Mapping[str, Any] = {
     **{name: name for name in PLAIN},
-    # Smaller groups pay for the forks.
+    # Smaller groups keep the tokens sampled near those of the others.
     "tree_mt_grpo": {"credit": "tree_mt_grpo", "forks.tree": TREE.tree, "forks.depth": TREE.depth, "batch.group": 2},
     "fork_values": {"credit": "fork_values", "forks.values": PROBES.values, "batch.group": 2},
 }
+TOGETHER = (*PLAIN, "fork_values")
+"""Credits that are audited on the same episodes. A tree needs its own."""
+AUDITED = ("correlation", "sign_agreement")
 
 
 def get_config() -> ConfigDict:
@@ -50,12 +53,11 @@ def _audited(config: ConfigDict, workdir: Path, seed: int) -> dict[str, dict[str
     if not stored.exists():
         trainer, state = runs.load(ConfigDict({**config.to_dict(), "seed": seed}), stored.with_name("warmup"))
         env, tasks, scores = trainer.suite.env, trainer.suite.train[:16], {}
-        for credits, group, forks in (([*PLAIN, "fork_values"], 8, PROBES), (["tree_mt_grpo"], 2, TREE)):
+        for credits, group, forks in ((TOGETHER, 8, PROBES), (["tree_mt_grpo"], 2, TREE)):
             report = audit(state.policy, env, tasks, credits, group=group, seed=seed, forks=forks)
             for name in credits:
                 figures = report.correlation[name], report.sign_agreement[name], report.ceiling
-                names = "correlation", "sign_agreement", "ceiling"
-                scores[name] = {key: round(figure.value, 4) for key, figure in zip(names, figures, strict=True)}
+                scores[name] = {k: round(f.value, 4) for k, f in zip((*AUDITED, "ceiling"), figures, strict=True)}
         replace(stored, json.dumps(scores).encode())
     return json.loads(stored.read_bytes())
 
@@ -64,25 +66,48 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     figure, tables = Figure(figsize=(9, 6.4), layout="constrained"), []
     for hops, (curves, points) in zip(HOPS, figure.subplots(len(HOPS), 2, sharey=True), strict=True):
         arms = summary.by_label(run for run in found if run["hops"] == hops)
-        final = np.array([at(arm, "eval/exact_match") for arm in arms.values()])
-        sampled, correlation, sign = (
-            np.array([[run[key] for run in arm] for arm in arms.values()])
-            for key in ("sampled", "correlation", "sign_agreement")
-        )
-        base = list(arms).index("mt_grpo")
-        lines = [[f"{hops} hops", "Exact match", "Minus `mt_grpo`", "Tokens", "Correlation", "Sign agreement"]]
-        for n, label in enumerate(arms):
-            cells = [summary.interval(x[n], 2) for x in (final, final - final[base], correlation, sign)]
-            lines.append([label, cells[0], cells[1] * (n != base), f"{sampled[n].mean() / 1000:.0f}k", *cells[2:]])
-            points.plot(correlation[n], final[n], ".", color=summary.COLOURS[n], alpha=0.4)
-            points.plot(correlation[n].mean(), final[n].mean(), "o", color=summary.COLOURS[n], markersize=9)
-        ranks = (stats.spearmanr(score.mean(1), final.mean(1)).statistic for score in (correlation, sign))
-        lines.append(["Rank correlation with exact match", "", "", "", *(f"{rank:.2f}" for rank in ranks)])
-        tables.append(summary.markdown(lines))
-        summary.draw_curves(curves, arms, "exact_match", band=0)
-        curves.set(xlabel="step", ylabel=f"{hops} hops: exact match", title="training, mean over seeds")
-        points.set(xlabel="audit's correlation before training", title="held out, at the end (small dots: seeds)")
+        tables.append(_table(f"{hops} hops", arms))
+        summary.draw_curves(curves, arms, "eval/exact_match", band=0)
+        curves.set(xlabel="step (mean over seeds)", ylabel=f"{hops} hops: held-out exact match")
+        for arm, colour in zip(arms.values(), summary.COLOURS, strict=True):
+            x, y = _field(arm, "correlation"), _learned(arm)
+            points.plot(x, y, ".", color=colour, alpha=0.5)
+            points.plot(x.mean(), y.mean(), "o", color=colour, markersize=9)
+        points.set(xlabel="the audit's correlation (small dots: seeds)", ylabel="mean of the evaluations after step 0")
         points.grid(alpha=0.25)
         points.spines[["top", "right"]].set_visible(False)
     summary.add_legend(figure, arms)
-    return tables, figure
+    return [*tables, _predictions(found)], figure
+
+
+def _table(title: str, arms: summary.Arms) -> str:
+    steps = summary.by_step(arms["mt_grpo"], "eval/exact_match")[0][1:]
+    lines = [[title, *(f"Step {n}" for n in steps), "By seed", "Over `mt_grpo`", "Tokens", "Correlation", "Sign"]]
+    for label, arm in arms.items():
+        scores = summary.by_step(arm, "eval/exact_match")[1].T[1:]
+        lead = summary.interval(scores[-1] - at(arms["mt_grpo"], "eval/exact_match"), 2) * (label != "mt_grpo")
+        cells = [*(summary.interval(score, 2) for score in scores), " ".join(f"{x:.2f}" for x in scores[-1]), lead]
+        audited = (summary.interval(_field(arm, name), 2) for name in AUDITED)
+        lines.append([label, *cells, f"{_field(arm, 'sampled').mean() / 1000:.0f}k", *audited])
+    return summary.markdown(lines)
+
+
+def _predictions(found: Sequence[summary.Run]) -> str:
+    """Within each seed, the rank correlation of an audit's score with what was learned, over the credits it saw."""
+    lines = [["Hops", "Ranking by correlation", "Ranking by sign agreement", "The audit's ceiling"]]
+    for hops in HOPS:
+        alike = [run for run in found if run["hops"] == hops and run["label"] in TOGETHER]
+        seeds = [[run for run in alike if run["seed"] == seed] for seed in sorted({run["seed"] for run in alike})]
+        ranks = [[stats.spearmanr(_field(s, name), _learned(s)).statistic for s in seeds] for name in AUDITED]
+        ceilings = [seed[0]["ceiling"] for seed in seeds]
+        lines.append([str(hops), *(summary.interval(np.array(values), 2) for values in (*ranks, ceilings))])
+    return summary.markdown(lines)
+
+
+def _field(some: Sequence[summary.Run], name: str) -> np.ndarray:
+    return np.array([run[name] for run in some])
+
+
+def _learned(some: Sequence[summary.Run]) -> np.ndarray:
+    """The mean of the evaluations after step 0, which tells runs apart even if all end at 1."""
+    return summary.by_step(some, "eval/exact_match")[1][:, 1:].mean(1)

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 import rl
 from envs import Suite, Task, ToolEnv
-from envs.budgets import near_target, under_target, with_length_targets
+from envs.budgets import near_target, with_length_targets
 from envs.rewards import exact_match
 from envs.suites.retrieval import split_tasks
 from experiments import summary
@@ -23,12 +23,8 @@ from experiments.configs import lab
 from studies.arms import at, paying, train
 
 SEEDS = 3
-ARMS = {
-    "no_target": paying("exact_match"),
-    "near_target": paying("exact_match", "near_target"),
-    "under_target": paying("under_target"),
-}
-TRAINED, UNSEEN = (10, 15, 20, 30, 35, 40), (25,)
+ARMS = {"no_target": paying("exact_match"), "near_target": paying("exact_match", "near_target")}
+TRAINED, UNSEEN = (10, 20, 25, 30, 40), (15, 35)
 LONGEST = 48
 
 
@@ -39,12 +35,7 @@ def capitals(split: str = "test") -> Suite:
         letters = [capital := random.choice("ABCDEFGH"), *random.sample("stuvwxyz", 3)]
         tasks.append(Task(str(number), f"Name the capital in {''.join(random.sample(letters, 4))}", (capital,)))
     training, held = split_tasks(tasks, lambda task: task.question, split, 1 / 8)
-    slope = 1 / max(TRAINED)
-    rewards = {
-        "exact_match": exact_match,
-        "near_target": near_target(slope),
-        "under_target": under_target(exact_match, slope),
-    }
+    rewards = {"exact_match": exact_match, "near_target": near_target(1 / max(TRAINED))}
     env = partial(ToolEnv, outcome_rewards=rewards, metrics={"exact_match": exact_match})
     return Suite(with_length_targets(training, TRAINED), with_length_targets(held, TRAINED + UNSEEN), env, _demonstrate)
 
@@ -70,8 +61,8 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
     for found in runs:
         episodes = rl.load_episodes(workdir / f"seed-{found['seed']}" / found["label"], config.steps, "eval")
         asked = np.array([episode.task.info["length_target"] for episode in episodes])
-        used = np.array([len(episode.policy("turn")) for episode in episodes])
-        for name, values in {"used": used, "miss": abs(used - asked), "over": used > asked}.items():
+        used = np.array([len(episode.policy_tokens("turn")) for episode in episodes])
+        for name, values in {"used": used, "miss": abs(used - asked)}.items():
             # Curves along the target, not the step.
             found["curves"][name] = [[n, round(values[asked == n].mean(), 4)] for n in np.unique(asked).tolist()]
     return runs
@@ -79,12 +70,13 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
 
 def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     arms = summary.by_label(runs)
-    lines = [["Paid", "Miss, trained targets", "Miss, unseen target", "Share over the target", "Exact match"]]
+    lines = [["Paid", "Miss, trained targets", "Miss, unseen targets", "Exact match"]]
     for label, arm in arms.items():
         targets, miss = summary.by_step(arm, "miss")
         misses = [summary.interval(miss[:, np.isin(targets, some)].mean(1), 1) for some in (TRAINED, UNSEEN)]
-        shares = summary.by_step(arm, "over")[1].mean(1), at(arm, "eval/exact_match")
-        lines.append([label, *misses, *(summary.interval(share, 2) for share in shares)])
+        lines.append([label, *misses, summary.interval(at(arm, "eval/exact_match"), 2)])
+    blind = (np.abs(np.subtract(some, np.median(TRAINED))).mean() for some in (TRAINED, UNSEEN))
+    lines.append(["the best constant length", *(f"{miss:.1f}" for miss in blind), ""])
     figure = Figure(figsize=(6, 4), layout="constrained")
     summary.draw_curves(panel := figure.subplots(), arms, "used")
     panel.axline((10, 10), slope=1, color="grey", linestyle=":")

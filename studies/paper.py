@@ -17,8 +17,8 @@ SCORES = ("tool_use", "retrieval_hit", "exact_match")
 
 def get_config() -> ConfigDict:
     config = squad.get_config()
-    config.steps = 16
-    config.eval.sampled_tasks = 0
+    config.steps = 8
+    config.eval.update(tasks=128, sampled_tasks=0)
     return config
 
 
