@@ -73,7 +73,7 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
             x, y = _field(arm, "correlation"), _learned(arm)
             points.plot(x, y, ".", color=colour, alpha=0.5)
             points.plot(x.mean(), y.mean(), "o", color=colour, markersize=9)
-        points.set(xlabel="the audit's correlation (small dots: seeds)", ylabel="mean of the evaluations after step 0")
+        points.set(xlabel="the audit's correlation (small dots: seeds)", ylabel="mean after step 0")
         points.grid(alpha=0.25)
         points.spines[["top", "right"]].set_visible(False)
     summary.add_legend(figure, arms)
