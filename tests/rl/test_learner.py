@@ -24,7 +24,7 @@ from tests.tiny import distance
 @functools.cache
 def batch():
     """Episodes with shared prompts, one twice over with other advantages, one with none and one invalid."""
-    episodes = tiny.policy_tokens().sample(tiny.Chatter, tiny.TASKS[:3], 4, seed=0)
+    episodes = tiny.policy().sample(tiny.Chatter, tiny.TASKS[:3], 4, seed=0)
     episodes += [dataclasses.replace(episodes[0], sample=4), dataclasses.replace(episodes[1], sample=5, error="lost")]
     random = np.random.default_rng(0)
     return episodes, [random.normal(size=len(e.policy_tokens("turn"))) * (n != 2) for n, e in enumerate(episodes)]
@@ -58,7 +58,7 @@ def plain(settings, params, start, reference, base):
     for episode, advantage, share in zip(episodes, advantages, shares[settings.loss.aggregation], strict=True):
         tokens = np.pad(episode.segments[0].tokens, (0, 256 - len(episode.segments[0].tokens)))
         inputs = params, start, reference, base, tokens, padded(episode, 1), padded(episode, advantage)
-        total = optax.tree.add_scale(total, share, plain_gradient(tiny.policy_tokens().scorer.model, loss, *inputs))
+        total = optax.tree.add_scale(total, share, plain_gradient(tiny.policy().scorer.model, loss, *inputs))
     return total
 
 

@@ -47,7 +47,7 @@ def test_sampled_ids_are_never_encoded_again():
     episode = scripted(tool_env(), ["<echo>", *"planet", "</echo>"], "<answer>planet</answer>")
     assert spelled(episode, Source.POLICY) == ["<echo>", *"planet", "</echo>", "<answer>", "planet", "</answer>"]
     assert episode.policy_tokens("turn").tolist() == [0] * 8 + [1] * 3
-    np.testing.assert_allclose(tiny.policy_tokens().logp([episode])[0], episode.policy_tokens("logp"), atol=1e-4)
+    np.testing.assert_allclose(tiny.policy().logp([episode])[0], episode.policy_tokens("logp"), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_sampled_end_token_is_trained_on_and_an_added_one_is_not():
 
 
 def test_every_declared_end_id_ends_a_turn():
-    shared = tiny.policy_tokens()
+    shared = tiny.policy()
     chat = Chat(shared.source.tokenizer, shared.sampler.chat.encode("#"))
     using = dataclasses.replace(shared, sampler=Sampler(shared.scorer.model, chat, shared.sampler.settings))
     assert spelled(scripted(Once, "a#b", [END], using=using), Source.POLICY) == ["a", "#", END]
@@ -92,7 +92,7 @@ def test_thinking_is_closed_at_its_budget_by_tokens_that_carry_no_loss():
 
 
 def test_a_thinking_block_that_the_template_opens_holds_no_action_and_has_a_budget():
-    shared, tokenizer = tiny.policy_tokens(), scratch_tokenizer(tiny.WORDS)
+    shared, tokenizer = tiny.policy(), scratch_tokenizer(tiny.WORDS)
     tokenizer.chat_template = tokenizer.chat_template.replace("assistant:{%", "assistant:<think>\n{%")
     settings = dataclasses.replace(shared.sampler.settings, thinking_budget=5)
     using = dataclasses.replace(shared, sampler=Sampler(shared.scorer.model, Chat(tokenizer, ()), settings))
@@ -110,7 +110,7 @@ def test_think_tags_count_in_a_format_with_tags_of_its_own():
 def test_the_id_that_pads_is_a_token_like_any_other():
     episode = scripted(Once, ["a", "<|start|>", "b", END], ["<|start|>", END])
     assert episode.policy_tokens("tokens").tolist().count(0) == 2
-    np.testing.assert_allclose(tiny.policy_tokens().logp([episode])[0], episode.policy_tokens("logp"), atol=1e-4)
+    np.testing.assert_allclose(tiny.policy().logp([episode])[0], episode.policy_tokens("logp"), atol=1e-4)
 
 
 def test_the_edge_of_the_context():
@@ -121,7 +121,7 @@ def test_the_edge_of_the_context():
         return "x" * 20
 
     env = tool_env(echo, outcome_rewards={"right": exact_match})
-    prompt = len(tiny.policy_tokens().sampler.chat.open(env(TASKS[0]).reset().messages))
+    prompt = len(tiny.policy().sampler.chat.open(env(TASKS[0]).reset().messages))
     using = tiny.limited(max_context=prompt + 8)
 
     overflow = scripted(env, "<echo>a</echo>", using=using)

@@ -35,7 +35,7 @@ def distinct_given(episodes):
 
 
 def test_no_token_is_prefilled_twice_within_a_group_across_tasks_or_across_turns():
-    policy = tiny.policy_tokens()
+    policy = tiny.policy()
     policy.sampler.spent()
     episodes = policy.sample(Chatter, TASKS[:2], 4, seed=0)
     spent = policy.sampler.spent()
@@ -53,7 +53,7 @@ def test_forty_turns_are_still_prefilled_once():
 
 
 def test_members_of_a_group_differ_and_a_seed_repeats_them():
-    first, again, other = (tokens(tiny.policy_tokens().sample(Chatter, TASKS[:1], 8, seed=seed)) for seed in (0, 0, 1))
+    first, again, other = (tokens(tiny.policy().sample(Chatter, TASKS[:1], 8, seed=seed)) for seed in (0, 0, 1))
     assert first == again
     assert len({tuple(row) for row in first + other}) == 16
 
@@ -63,10 +63,8 @@ def test_episodes_owe_nothing_to_slots_devices_or_timing(changes):
     def env(task):
         return Chatter(task, wait=0.03 * (task.id == "qa:0"))
 
-    expected = tokens(tiny.policy_tokens().sample(Chatter, TASKS, 4, seed=0))
-    assert (
-        tokens(tiny.policy_tokens(sampling__deterministic=False, **changes).sample(env, TASKS, 4, seed=0)) == expected
-    )
+    expected = tokens(tiny.policy().sample(Chatter, TASKS, 4, seed=0))
+    assert tokens(tiny.policy(sampling__deterministic=False, **changes).sample(env, TASKS, 4, seed=0)) == expected
 
 
 def test_a_slow_tool_does_not_stall_the_other_rows():
@@ -96,14 +94,14 @@ def test_tools_run_together_and_each_row_gets_its_own_result():
         time.sleep(0.08 - 0.01 * int(text))
         return f"for {text}"
 
-    policy = tiny.policy_tokens()
+    policy = tiny.policy()
     scripts = [list(map(policy.sampler.chat.encode, (f"<echo>{n}</echo>", "<answer></answer>"))) for n in range(8)]
     episodes = play(policy, [Request(tiny.tool_env(echo), TASKS[0], 0, n, script=s) for n, s in enumerate(scripts)])
     assert all(f"<result>for {n}</result>" in "".join(e.segments[0].text) for n, e in enumerate(episodes))
 
 
 def test_the_batch_shrinks_in_the_tail(monkeypatch):
-    policy, widths = tiny.policy_tokens(sampling__deterministic=False, sampling__slots=16), []
+    policy, widths = tiny.policy(sampling__deterministic=False, sampling__slots=16), []
     (replica,) = policy.sampler._replicas
     decode = replica.decode
     monkeypatch.setattr(
@@ -114,7 +112,7 @@ def test_the_batch_shrinks_in_the_tail(monkeypatch):
 
 
 def test_a_head_wider_than_the_tokenizer_never_emits_its_padding():
-    shared = tiny.policy_tokens()
+    shared = tiny.policy()
     model = shared.scorer.model.clone(known=150)
     sampler, scorer = type(shared.sampler), type(shared.scorer)
     policy = dataclasses.replace(
@@ -142,14 +140,14 @@ def test_an_interrupt_does_not_wait_for_tools_and_closes_every_environment():
             closed.append(self)
 
     with pytest.raises(Interrupted):
-        play(tiny.policy_tokens(), [Request(Stuck, task, n) for n, task in enumerate(TASKS)], None, entered.is_set)
+        play(tiny.policy(), [Request(Stuck, task, n) for n, task in enumerate(TASKS)], None, entered.is_set)
     assert len(closed) == 6
     release.set()
 
 
 def test_bfloat16_samples_and_scores_alike_from_float32_weights():
-    policy = tiny.policy_tokens(model__dtype="bfloat16")
+    policy = tiny.policy(model__dtype="bfloat16")
     assert {weight.dtype for weight in jax.tree.leaves(policy.params)} == {np.dtype("float32")}
     episodes = policy.sample(Chatter, TASKS[:2], 4, seed=0)
     assert gap(policy, episodes) < 0.2
-    assert 1e-3 < gap(tiny.policy_tokens(), episodes) < 0.2
+    assert 1e-3 < gap(tiny.policy(), episodes) < 0.2
