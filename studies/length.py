@@ -70,13 +70,16 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
 
 def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     arms = summary.by_label(runs)
-    lines = [["Paid", "Miss, trained targets", "Miss, unseen targets", "Exact match"]]
+    lines = [["Paid", "Miss, trained targets", "By seed", "Miss, unseen targets", "By seed", "Exact match"]]
     for label, arm in arms.items():
         targets, miss = summary.by_step(arm, "miss")
-        misses = [summary.interval(miss[:, np.isin(targets, some)].mean(1), 1) for some in (TRAINED, UNSEEN)]
-        lines.append([label, *misses, summary.interval(at(arm, "eval/exact_match"), 2)])
-    blind = (np.abs(np.subtract(some, np.median(TRAINED))).mean() for some in (TRAINED, UNSEEN))
-    lines.append(["the best constant length", *(f"{miss:.1f}" for miss in blind), ""])
+        cells = []
+        for some in (TRAINED, UNSEEN):
+            by_seed = miss[:, np.isin(targets, some)].mean(1)
+            cells += [summary.interval(by_seed, 1), " ".join(f"{x:.1f}" for x in by_seed)]
+        lines.append([label, *cells, summary.interval(at(arm, "eval/exact_match"), 2)])
+    trained, unseen = (np.abs(np.subtract(some, np.median(TRAINED))).mean() for some in (TRAINED, UNSEEN))
+    lines.append(["the best constant length", f"{trained:.1f}", "", f"{unseen:.1f}", "", ""])
     figure = Figure(figsize=(6, 4), layout="constrained")
     summary.draw_curves(panel := figure.subplots(), arms, "used")
     panel.axline((10, 10), slope=1, color="grey", linestyle=":")

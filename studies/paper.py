@@ -13,6 +13,7 @@ from studies.arms import at, train
 SEEDS = 3
 ARMS = {name: name for name in ("grpo_or", "grpo_mr", "grpo_separate", "mt_grpo")}
 SCORES = ("tool_use", "retrieval_hit", "exact_match")
+CURVES = (*SCORES, "end/turns")
 
 
 def get_config() -> ConfigDict:
@@ -23,15 +24,21 @@ def get_config() -> ConfigDict:
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    return train(config, ARMS, workdir, seeds, [prefix + name for prefix in ("", "eval/") for name in SCORES])
+    return train(config, ARMS, workdir, seeds, [prefix + name for prefix in ("", "eval/") for name in CURVES])
 
 
 def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     arms = summary.by_label(runs)
-    lines = [["Credit", "Tool use", "Retrieval hit", "Exact match", "By seed", "`mt_grpo`'s lead"]]
-    for label, arm, place in [("before RL", arms["mt_grpo"], 0), *((*pair, -1) for pair in arms.items())]:
+    lines = [["Credit", "Tool use", "Retrieval hit", "Exact match", "By seed", "Over `grpo_or`"]]
+    for label, arm, place in [("before RL", arms["grpo_or"], 0), *((*pair, -1) for pair in arms.items())]:
         scores = [at(arm, f"eval/{name}", place) for name in SCORES]
-        lead = at(arms["mt_grpo"], "eval/exact_match") - scores[-1]
-        cells = [*(summary.interval(score, 2) for score in scores), ", ".join(f"{x:.2f}" for x in scores[-1])]
-        lines.append([label, *cells, "" if label == "mt_grpo" else summary.interval(lead, 2)])
-    return [summary.markdown(lines)], summary.plot(arms, SCORES)
+        lead = summary.interval(scores[-1] - at(arms["grpo_or"], "eval/exact_match"), 2)
+        cells = [*(summary.interval(score, 2) for score in scores), " ".join(f"{x:.2f}" for x in scores[-1])]
+        lines.append([label, *cells, "" if arm is arms["grpo_or"] else lead])
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    for panel, name in zip(figure.subplots(1, len(CURVES)), CURVES, strict=True):
+        summary.draw_curves(panel, arms, name, band=0.08)
+        panel.set_title(name)
+    summary.add_legend(figure, arms)
+    figure.supxlabel("training step (lines: mean over seeds; bands: lowest to highest seed)", fontsize="medium")
+    return [summary.markdown(lines)], figure
