@@ -3,6 +3,7 @@
 from envs.agent_env import AgentEnv
 from envs.api.server import Endpoint
 from envs.formats import Format, Llama, Qwen, Tagged, Terse
+from envs.game import Cue, Game
 from envs.protocol import (
     Call,
     CannotFork,
@@ -30,10 +31,12 @@ __all__ = [
     "Call",
     "CannotFork",
     "Clip",
+    "Cue",
     "End",
     "Endpoint",
     "Env",
     "Format",
+    "Game",
     "Llama",
     "Message",
     "Outcome",

@@ -205,11 +205,11 @@ class Suite:
     """All that an experiment needs of its subject.
 
     Attributes:
-        env: Makes the environment of one episode.
-        demonstrate: The replies, turn by turn, of an example for the supervised warm-up.
+        env: Makes the `Env` of one episode, or the `Game` of one play.
+        demonstrate: The replies, turn by turn, of an example for the supervised warm-up. In a game they go by seat.
     """
 
     train: Sequence[Task]
     eval: Sequence[Task]
-    env: Callable[[Task], Env]
-    demonstrate: Callable[[Task, Random], Sequence[str]] | None = None
+    env: Callable[[Task], Any]
+    demonstrate: Callable[[Task, Random], Sequence[str] | Mapping[str, Sequence[str]]] | None = None

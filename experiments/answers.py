@@ -20,10 +20,12 @@ def answers_table(episodes: Sequence[Episode]) -> bytes:
     scores = [{"reward": episode.reward() if episode.valid else None, **_scores(episode)} for episode in episodes]
     names = list(dict.fromkeys(name for row in scores for name in row))
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(_as_text, ["id", "question", "prediction", "answers", *names, "end", "error"]))
+    seated = ["seat"] if any(episode.seat for episode in episodes) else []
+    writer.writerow(map(_as_text, [*seated, "id", "question", "prediction", "answers", *names, "end", "error"]))
     for episode, row in zip(episodes, scores, strict=True):
         task, prediction = episode.task, episode.transcript().answer or ""
-        texts = task.id, task.question, prediction, json.dumps(task.answers, ensure_ascii=False)
+        seat = [str(episode.seat)] if seated else []
+        texts = *seat, task.id, task.question, prediction, json.dumps(task.answers, ensure_ascii=False)
         writer.writerow([*map(_as_text, texts), *map(row.get, names), episode.end, _as_text(episode.error or "")])
     return text.getvalue().encode("utf-8-sig", errors="replace")
 

@@ -26,11 +26,13 @@ RETRY_VARIABLE = "TURNCREDIT_RETRY_STATUS"
 """A launcher that can start a run again sets this to the exit status that it wants for a fault that may heal."""
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, ConfigDict]:
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None = None, default: str = "almanac"
+) -> tuple[argparse.Namespace, ConfigDict]:
     """A command's own flags, and the config that `--config` and `--config.KEY=VALUE` give."""
     parser.allow_abbrev = False
     parser.add_argument(
-        "--config", default="almanac", help="a shipped config's name or a file; change keys with --config.KEY=VALUE"
+        "--config", default=default, help="a shipped config's name or a file; change keys with --config.KEY=VALUE"
     )
     words = sys.argv[1:] if argv is None else argv
     keys = dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--config."))
@@ -38,6 +40,28 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) ->
         parser.add_argument(key, dest=key, nargs="?", const="True", help=argparse.SUPPRESS)
     flags = parser.parse_args(words)
     return flags, load_config(flags.config, [(key.removeprefix("--config."), getattr(flags, key)) for key in keys])
+
+
+def add_host_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of a command that can span several hosts."""
+    parser.add_argument("--distributed", action="store_true", help="join the hosts of a TPU pod or a Slurm job")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="join hosts by hand, with the next two flags")
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--process_id", type=int)
+
+
+def join_hosts(flags: argparse.Namespace) -> None:
+    """Meets the other hosts, if the flags say that there are any."""
+    by_hand = flags.coordinator, flags.processes, flags.process_id
+    if by_hand.count(None) not in (0, 3):
+        raise ValueError("--coordinator, --processes and --process_id go together.")
+    if flags.coordinator and not 0 <= flags.process_id < flags.processes:
+        raise ValueError(f"--process_id={flags.process_id} must be from 0 to below --processes={flags.processes}.")
+    if flags.coordinator or flags.distributed:
+        # That service would swallow a SIGTERM that arrives before the run has anything to save.
+        jax.config.update("jax_enable_preemption_service", False)
+        detection = "deactivate" if flags.coordinator else None
+        jax.distributed.initialize(*by_hand, cluster_detection_method=detection, heartbeat_timeout_seconds=60)
 
 
 def use_compilation_cache(workdir: str | os.PathLike | None = None) -> None:

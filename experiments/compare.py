@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -29,7 +28,7 @@ Arm = str | Callable | Mapping[str, Any]
 """A credit, or the config keys in which an arm differs: `{"credit": "tree_mt_grpo", "forks.tree": 2}`."""
 
 AFTER_WARMUP = re.compile(
-    r"credit|annotate|steps|(forks|batch|group_rewards)\..*|loss\.(?!kl$|kind$).*"
+    r"credit|annotate|steps|snapshot_every|(forks|batch|group_rewards)\..*|loss\.(?!kl$|kind$).*"
     r"|optimizer\.(learning_rate|ramp_steps|schedule|updates|minibatches)|critic\.(learning_rate|updates|warmup_steps|whiten)"
 )
 """Keys on which neither the step-0 checkpoint nor its evaluation depends."""
@@ -192,9 +191,7 @@ def _finished(run: _Run) -> bool:
 def _train(run: _Run) -> None:
     print(f"== {run.label}, seed {run.config.seed}", flush=True)
     runs.train_with(run.config, run.path, run.prints)
-    # Compiled programs hold on to their trainer, and cycles to its weights.
-    jax.clear_caches()
-    gc.collect()
+    gc.collect()  # Cycles hold on to the run's weights.
 
 
 def _branch(start: _Run, run: _Run) -> None:

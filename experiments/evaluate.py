@@ -10,6 +10,7 @@ from experiments import cli, runs
 from experiments.answers import answers_table
 from experiments.config import to_settings
 from rl.evaluation import evaluate
+from rl.learned.scorer import load_scorers
 from rl.run.workdir import locate, replace
 from rl.start import load_suite
 from sampling.remote import Remote
@@ -36,8 +37,10 @@ def main() -> None:
         raise ValueError("--base_url and --workdir each name what to evaluate. Give one.")
     if flags.base_url:
         step, settings = 0, to_settings(config)
+        if settings.seats:
+            raise ValueError("--base_url cannot play a game with `seats`. Call the server from a seat's function.")
         server = Remote(flags.base_url, flags.model, flags.key_env, settings.sampling)
-        row, episodes = evaluate(settings, load_suite(settings), step, server.play)
+        row, episodes = evaluate(settings, load_suite(settings), load_scorers(settings), step, server.play)
     else:
         trainer, state = runs.load(config, flags.workdir)
         step, (row, episodes) = state.step, trainer.evaluate(state)

@@ -17,13 +17,14 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.export", description=__doc__, allow_abbrev=False)
     parser.add_argument("--workdir", required=True)
     parser.add_argument("--out", required=True, type=Path, help="a new or empty folder")
+    parser.add_argument("--seat", help="in a run with seats, export the weights that play this one")
     flags = parser.parse_args()
     if flags.out.exists() and any(flags.out.iterdir()):
         raise ValueError(f"--out={flags.out} is not empty.")
     settings = Settings(model=Model(**load_config(flags.workdir)["model"]))
     files = open_model(settings.model)
     body = make_body(settings, files.config, len(files.tokenizer), jax.devices("cpu")[:1])
-    step, weights = trained_weights(flags.workdir, files, body)
+    step, weights = trained_weights(flags.workdir, files, body, flags.seat)
     huggingface.export(files, weights, flags.out)
     print(f"Wrote step {step} to {flags.out}.")
 

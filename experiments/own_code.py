@@ -8,7 +8,8 @@ from typing import Any
 from etils import epath
 
 from experiments.code_facts import facts
-from rl.run.workdir import FORMAT, check_format, replace
+from rl.learned.scorer import CALIBRATION, FOLDER, entries
+from rl.run.workdir import FORMAT, check_format, locate, replace
 from rl.settings import Settings
 
 Prints = dict[str, str]
@@ -23,6 +24,9 @@ def fingerprints(settings: Settings) -> Prints:
     for field in dataclasses.fields(settings):
         if field.name != "log" and (found := facts(getattr(settings, field.name))):
             prints[field.name] = hashlib.sha256(repr(found).encode(errors="replace")).hexdigest()[:12]
+    for name, entry in entries(settings).items():  # Training a reward model further changes its calibration.
+        if (path := locate(entry.path) / FOLDER / CALIBRATION).exists():
+            prints[f"reward_models.{name}"] = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     return prints
 
 

@@ -89,9 +89,9 @@ class Progress:
 
 
 def _parts(row: Mapping[str, Any], prefix: str) -> dict[str, str]:
-    """A label and the prefix of its metrics: for all the episodes, and then for each suite of a mixture."""
-    found = (re.fullmatch(rf"{prefix}suite/([^/]+)/turns", name) for name in row)
-    return {"": prefix} | {f"{match[1]}: ": f"{prefix}suite/{match[1]}/" for match in found if match}
+    """A label and the prefix of its metrics: for all the episodes, and then for each suite or seat."""
+    found = (re.fullmatch(rf"({prefix}(?:suite|seat)/([^/]+)/)turns", name) for name in row)
+    return {"": prefix} | {f"{match[2]}: ": match[1] for match in found if match}
 
 
 def _number(row: Mapping[str, Any], prefix: str, name: str, digits: int = 3) -> str:
@@ -115,7 +115,8 @@ def _note(row: Mapping[str, float], prefix: str) -> str:
 
 
 def _text(episode: Episode) -> Text:
-    text = Text(f"An episode that earned {episode.reward():.2f}:\n", "italic")
+    whose = f" of {episode.seat}" if episode.seat else ""
+    text = Text(f"An episode{whose} that earned {episode.reward():.2f}:\n", "italic")
     for segment in episode.segments[-1:]:
         for piece, source in list(zip(segment.text, segment.source, strict=True))[-400:]:
             text.append("".join(c if c.isprintable() else repr(c)[1:-1] for c in piece), STYLES[Source(source)])

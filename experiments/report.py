@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict
 from experiments import cli, own_code, rate_changes
 from experiments.viewer import render, view
 from rl.groups import by_group
-from rl.run.metrics import kind
+from rl.run.metrics import REPLACED, TRUE, kind
 from rl.run.workdir import episode_files, load_config, load_episodes, load_metrics, locate, replace
 from sampling.episode import Episode
 
@@ -42,13 +42,14 @@ HEALTH = {
 }
 HACKING = {
     "same_call": "share of calls also made, word for word, for another question",
+    "blind_calls": "1 if the first call owes nothing to the question",
     "repeated_calls": "calls per episode that repeat one of its earlier calls",
     "malformed": "share of calls that are unreadable or fit no tool",
     "no_action": "turns per episode with neither a call nor an answer",
     "no_signal": "share of groups whose advantages are all 0",
 }
 NOT_SCORES = {*HEALTH, *HACKING, "tasks", "turns", "logp_rewarded"}
-PHASES = ("compile", "prefill", "decode", "tools", "update")
+PHASES = ("compile", "prefill", "decode", "tools", "reward_models", "update")
 
 
 def write_report(workdir: str | os.PathLike) -> epath.Path:
@@ -82,9 +83,9 @@ def scores(rows: Rows) -> list[str]:
 
 
 def _table_rows(evaluations: Rows) -> list[str]:
-    """The scores, each also by suite, and the counts of invalid episodes where there are any."""
+    """The scores, each also by suite and by seat, and the counts of invalid episodes where there are any."""
     names = {key.partition("/")[2]: value for row in evaluations for key, value in row.items() if value}
-    suites = sorted({match[0] for name in names if (match := re.match(r"suite/[^/]+/", name))})
+    suites = sorted({match[0] for name in names if (match := re.match(r"(suite|seat)/[^/]+/", name))})
     left_out = [name for name in sorted(names) if name.endswith("faults/invalid")]
     return [*(suite + name for suite in ("", *suites) for name in scores(evaluations)), *left_out]
 
@@ -96,13 +97,24 @@ def _sections(rows: Rows) -> dict[str, list[dict[str, Any] | None]]:
     def everywhere(name: str) -> dict[str, str]:
         return {"training": name, "held out, greedy": f"eval/{name}", "held out, sampled": f"eval_sampled/{name}"}
 
+    def against_truth(name: str) -> dict[str, str]:
+        return {name: f"rewards/{name}", "true reward": TRUE + name, "the reward that it replaced": REPLACED + name}
+
+    def by_seat(name: str) -> dict[str, str]:
+        return {seat: f"seat/{seat}/{name}" for seat in seats}
+
+    seats = dict.fromkeys(name.partition("/")[0] for name in family("seat/"))
     ends = {name: key for name, key in family("end/").items() if any(row.get(key) for row in rows)}
     return {
         "Learning": [
             *(_panel(rows, name, "", everywhere(name)) for name in scores(rows) or ["reward"]),
             _panel(rows, "rewards by name", "", family("rewards/")),
         ],
-        "Signs of reward hacking": [_panel(rows, name, note, {name: name}, top=1) for name, note in HACKING.items()],
+        "By seat": [_panel(rows, name, "", by_seat(name)) for name in (*(scores(rows) or ["reward"]), "entropy")],
+        "Signs of reward hacking": [
+            *(_panel(rows, name, "exploited if it alone rises", against_truth(name)) for name in family(TRUE)),
+            *(_panel(rows, name, note, {name: name}, top=1) for name, note in HACKING.items()),
+        ],
         "Health and speed": [
             *(_panel(rows, name, note, {name: name}) for name, note in HEALTH.items()),
             _panel(rows, "end reasons", "share of episodes", ends, top=1),

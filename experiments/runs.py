@@ -24,6 +24,7 @@ from experiments.progress import Progress
 from experiments.report import write_report
 from experiments.stored_config import contrast, differences, settled, to_json
 from experiments.trackers import Trackers
+from rl.learned.scorer import PLAN
 from rl.policy import Policy, load_policy
 from rl.run import checkpoints, hosts, loop
 from rl.run.weights import with_weights_of
@@ -81,7 +82,7 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, prints: own_code.
         if progress:
             stack.callback(_report, writer.path)
         try:
-            with _catching(signals):
+            with catching(signals):
                 state = loop.run(trainer, state, writer, watch, begin)
             if signals and jax.process_count() == 1:  # It came during the last save; a caller's loop must stop too.
                 raise Interrupted
@@ -113,15 +114,17 @@ def load(config: ConfigDict, workdir: str | os.PathLike | None = None) -> tuple[
     return trainer, checkpoints.restore(locate(workdir), state, Model(**stored["model"]).stores_base, to_go_on)
 
 
-def load_weights(config: ConfigDict, workdir: str | os.PathLike | None = None) -> Policy:
-    """The policy of `load`, with no suite and no optimiser."""
+def load_weights(config: ConfigDict, workdir: str | os.PathLike | None = None, seat: str | None = None) -> Policy:
+    """The policy of `load`, or that of one of its seats, with no suite and no optimiser."""
+    if seat and workdir is None:
+        raise ValueError(f"--seat={seat} needs the --workdir of a run with seats.")
     settings = to_settings(config)
     use_compilation_cache()
     settings = settled(settings, {} if workdir is None else load_config(workdir))
     init = settings.model.init if workdir is None else os.fspath(workdir)
     model = dataclasses.replace(settings.model, init=init, lora_rank=0)
     policy = load_policy(dataclasses.replace(settings, model=model))
-    return with_weights_of(policy, model) if init else policy
+    return with_weights_of(policy, model, seat) if init else policy
 
 
 def _unfits(key: str, was: object, model: Model) -> bool:
@@ -135,6 +138,8 @@ def _unfits(key: str, was: object, model: Model) -> bool:
 
 def check_same(workdir: epath.Path, settings: Settings, any_rate: bool = False) -> None:
     """Refuses a workdir that holds results of other settings, apart from the learning rate if `any_rate`."""
+    if (workdir / PLAN).exists():
+        raise ValueError(f"{workdir} holds a reward model. Choose a new --workdir.")
     changes = differences(stored, settings) if (stored := stored_config(workdir)) else {}
     changes = {key: values for key, values in changes.items() if not (any_rate and rate_changes.is_rate(key, *values))}
     if "credit" in changes and not any(row["step"] for row in load_metrics(workdir)):
@@ -205,7 +210,7 @@ def _report(workdir: epath.Path) -> None:
 
 
 @contextlib.contextmanager
-def _catching(signals: list[int]) -> Iterator[None]:
+def catching(signals: list[int]) -> Iterator[None]:
     """Notes the first Ctrl-C or SIGTERM, for the run to stop where its state is whole. A second Ctrl-C stops it now."""
 
     def note(number: int, _: object) -> None:

@@ -141,6 +141,7 @@ def _trained_format(settings: Settings) -> Format | None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.serve", description=__doc__)
     parser.add_argument("--workdir", help="the run to serve; by default, the config's model as it is")
+    parser.add_argument("--seat", help="in a run with seats, serve the weights that play this one")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one")
     parser.add_argument("--format", choices=FORMATS, help="how the policy writes calls; by default, as in its suite")
     parser.add_argument("--chat", action="store_true", help="chat in this terminal, with no server")
@@ -148,7 +149,7 @@ def main() -> None:
     flags, config = cli.parse(parser)
     if not 0 <= flags.port < 2**16:
         raise ValueError(f"--port={flags.port} is not valid: expected 0 to 65535.")
-    policy = runs.load_weights(config, flags.workdir)
+    policy = runs.load_weights(config, flags.workdir, flags.seat)
     with contextlib.suppress(KeyboardInterrupt):
         if flags.chat:
             chat(policy, flags.system)

@@ -102,9 +102,14 @@ def draw_curves(panel: Axes, arms: Arms, key: str, band: float = 0.15) -> None:
         panel.plot(steps, values.mean(0), color=colour, marker=marker, markersize=4)
         # With few seeds, t intervals would fill the panel.
         panel.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=band, linewidth=0)
+    tidy(panel)
+    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]))
+
+
+def tidy(panel: Axes) -> None:
+    """The look that all plots share."""
     panel.grid(alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
-    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]))
 
 
 def add_legend(figure: Figure, arms: Arms) -> None:

@@ -55,16 +55,23 @@ def view(
     if any(episode.probe for episode in episodes):
         episodes = with_values(episodes)
     ordered = (e for group in by_group(episodes) for e in sorted(group, key=lambda e: (e.sample, e.branch)))
-    shown = list(filter(where, ordered))[:limit]
+    shown = _first_plays(list(filter(where, ordered)), limit)
 
     labels, chosen = zip(*_labelled(credits), strict=True)
     columns = [_assign(episodes, credit) for credit in chosen]
     top = max((np.abs(column[e]).max(initial=0) for column in columns for e in shown if e in column), default=None)
     rows = {episode: list(_rows(episode, [column.get(episode) for column in columns])) for episode in shown}
-    groups = [list(group) for _, group in itertools.groupby(shown, lambda episode: episode.group)]
+    groups = [list(group) for _, group in itertools.groupby(shown, lambda episode: (episode.group, episode.seat))]
     valued = any(_annotation(episode, "value", "turn") for episode in shown)
     page = {"labels": labels, "top": top, "groups": groups, "rows": rows, "total": len(episodes), "valued": valued}
     return View(render("viewer.html.jinja", **page))
+
+
+def _first_plays(episodes: Sequence[Episode], limit: int) -> list[Episode]:
+    """The first `limit` episodes by play, so that a game shows all its seats. They keep their order."""
+    groups = {group: place for place, group in enumerate(dict.fromkeys(episode.group for episode in episodes))}
+    chosen = set(sorted(episodes, key=lambda episode: (groups[episode.group], episode.sample))[:limit])
+    return [episode for episode in episodes if episode in chosen]
 
 
 def render(template: str, **values: Any) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from rl.settings import Settings
 from rl.update.body import Body
 from rl.update.heads import TokenHead, ValueHead
 from rl.update.losses import POLICY_GIVEN, cross_entropy, squared_error
-from rl.update.network import trace_head, trace_loss
+from rl.update.network import abstract_network, trace_head, trace_loss
 from rl.update.optimizer import make_optimizer, trace_norm
 from sampling.layout import Layout
 
@@ -34,8 +35,11 @@ def per_chip(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def plan(settings: Settings, body: Body, layout: Layout) -> dict[str, Phase]:
-    """Every program of a run, in its phase. The gradient comes first, as the likeliest not to fit."""
+def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body] = ()) -> dict[str, Phase]:
+    """Every program of a run, in its phase. The gradient comes first, as the likeliest not to fit.
+
+    `scorers` are the bodies of the config's reward models.
+    """
     learner, layers = Learner.of(settings, body), body.model.architecture.layers
     state, size = learner.shapes(), body.packer.micro_batch
     optimizer = per_chip(state["optimizer"])
@@ -46,6 +50,8 @@ def plan(settings: Settings, body: Body, layout: Layout) -> dict[str, Phase]:
         "adam": optimizer,
         "reference": per_chip(state["reference"]),
         "critic": per_chip(state["critic"]),
+        "seats": per_chip(state["players"]),
+        "reward_models": per_chip([abstract_network(scorer, ValueHead()).params for scorer in scorers]),
     }
     # The policy's gradient is gone before the critic's is made.
     learning = always | {"gradients": per_chip(body.params)}
@@ -54,7 +60,8 @@ def plan(settings: Settings, body: Body, layout: Layout) -> dict[str, Phase]:
         "activations": (layers + 1) * per_chip((body.hidden(size), body.saved(size))),
     }
     # With LoRA the sampler's copy is made from merged weights, which are as large as the base.
-    copied = always | {"merged": per_chip(body.base), "sampler_weights": per_chip(layout.weights())}
+    copies = 1 + len(state["players"])
+    copied = always | {"merged": copies * per_chip(body.base), "sampler_weights": copies * per_chip(layout.weights())}
     sampling = copied | {"cache": per_chip(layout.pool())}
 
     (update, steps), sampler = _update_programs(learner, body), layout.trace()
@@ -68,7 +75,19 @@ def plan(settings: Settings, body: Body, layout: Layout) -> dict[str, Phase]:
         "copy": Phase(copied, take("empty stack", "load")),
         "decode": Phase(sampling, take("decode")),
         "prefill": Phase(sampling, sampler),
+        **({"scoring": _scoring(always, scorers)} if scorers else {}),
     }
+
+
+def _scoring(always: dict[str, int], scorers: Sequence[Body]) -> Phase:
+    """Reward models run one at a time, and only forward."""
+    keys = max(body.model.architecture.layers * per_chip(body.memory(body.model.dtype)) for body in scorers)
+    programs = {
+        f"{name} of reward model {number}": program
+        for number, body in enumerate(scorers)
+        for name, program in (body.trace_forward() | trace_head(body, ValueHead())).items()
+    }
+    return Phase(always | {"scorer_keys": keys}, programs)
 
 
 def _update_programs(learner: Learner, body: Body) -> tuple[Traces, Traces]:
@@ -145,6 +164,9 @@ def advise(settings: Settings, layout: Layout, phases: dict[str, Phase], peaks: 
         "gradients": [*spread, *adapt],
         "reference": ["Set loss.kl=0."],
         "critic": [*spread, *adapt, "Set critic.level=None, with a credit that compares a group's episodes."],
+        "seats": [*spread, *adapt, "Let more of the seats share the policy."],
+        "reward_models": [*spread, "Choose a smaller reward model."],
+        "scorer_keys": [*split, "Lower the reward model's max_context.", *narrow],
         "trunk": [*split, "Lower sampling.max_context or packing.shared.", *narrow],
         "activations": [*remat, "Lower packing.micro_batch.", *narrow],
         "sampler_weights": [*narrow, "Choose chips with more memory: a replica has at most one for each key head."],

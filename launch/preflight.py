@@ -1,6 +1,8 @@
 """Compiles a config's programs for a TPU slice, from the model's config.json alone, and says whether they fit."""
 
 import argparse
+import json
+import os
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -14,8 +16,10 @@ from launch.phases import advise, measure, plan
 from models import huggingface
 from models.architecture import read_architecture
 from models.chips import CHIPS, GIB, Chip
+from rl.learned.scorer import FOLDER, entries, scorer_body
 from rl.policy import make_body, open_model
-from rl.settings import SCRATCH, Model, Settings
+from rl.run.workdir import locate
+from rl.settings import SCRATCH, Model, RewardModel, Settings
 from sampling.layout import Layout
 
 
@@ -24,7 +28,8 @@ def check(settings: Settings, config: dict[str, Any], devices: Sequence, chip: C
     started = time.process_time()
     body = make_body(settings, config, read_architecture(config).vocabulary, devices)
     layout = Layout(body.model, settings.sampling)
-    phases = plan(settings, body, layout)
+    scorers = [scorer_body(settings, entry, _scorer_config(entry), devices) for entry in entries(settings).values()]
+    phases = plan(settings, body, layout, scorers)
     peaks, programs, reason = measure(phases, chip.memory_gib * GIB)
     kernels = [program["kernel"] for name, program in programs.items() if name.startswith("gradient/layer")]
     seconds = roofline.estimate(settings, body, layout, chip)
@@ -72,6 +77,11 @@ def _model_config(model: Model) -> dict[str, Any]:
     return huggingface.read_json(
         path if path.is_file() else huggingface.locate(model.name, "config.json") / "config.json"
     )
+
+
+def _scorer_config(entry: RewardModel) -> dict[str, Any]:
+    trained = locate(entry.path) / FOLDER / "config.json"
+    return json.loads(trained.read_bytes()) if trained.exists() else _model_config(Model(name=os.fspath(entry.path)))
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from sampling.layout import Layout
 METHOD = (
     "Every episode uses all its turns and fills sampling.max_context, and its group shares the prompt. Each phase "
     "takes the longest of its arithmetic, its reads of memory and its transfers of weights, at the chip's peak rates. "
-    "Tools, the host and padding take no time, and experts are chosen evenly."
+    "Tools, reward models, the host and padding take no time, and experts are chosen evenly."
 )
 FLOAT32_PASSES = 6
 """A TPU multiplies float32 at full precision as this many products in bfloat16."""
@@ -64,6 +64,9 @@ def estimate(settings: Settings, body: Body, layout: Layout, chip: Chip) -> dict
         "decode": max(reading, multiplying),
         "update": passes * max(computing, moving),
     }
+    # At most, every seat of a game plays such an episode.
+    seats = max(len(settings.seats_played_by("policy", "own", "frozen")), 1)
+    seconds = {name: seats * value for name, value in seconds.items()}
     return seconds | {"step": sum(seconds.values())}
 
 

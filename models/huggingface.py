@@ -1,8 +1,9 @@
 """Reads and writes Hugging Face model folders."""
 
+import dataclasses
 import json
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,7 @@ def scratch_files(layers: int, width: int, words: tuple[str, ...]) -> ModelFiles
 def tensor_names(path: tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
     """A parameter's name in a checkpoint. The experts' matrices have a name for each expert."""
     if len(path) < 3:
-        return ["lm_head.weight" if path[0] == "lm_head" else f"model.{path[0]}.weight"]
+        return [f"{path[0]}.weight" if path[0] in ("lm_head", "score") else f"model.{path[0]}.weight"]
     layer, module, kind = path
     prefix = f"model.{layer.replace('_', '.')}"
     if module == "experts":
@@ -111,12 +112,28 @@ def tensor_names(path: tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
 
 def load_params(files: ModelFiles, model: Transformer, seed: int = 0) -> Params:
     """Float32 weights on the model's mesh. Each device reads its own shard and no more."""
-    wanted = abstract_params(model)
     if files.folder is None:
-        random = jax.jit(partial(initialise, model), out_shardings=shardings(wanted))
-        return random(jax.random.key(seed))
+        return _initialiser(model)(jax.random.key(seed))
+    return _read_params(files, model, abstract_params(model), _text_model(_tensors(files.folder)))
 
+
+@lru_cache(maxsize=8)
+def _initialiser(model: Transformer) -> Any:
+    return jax.jit(partial(initialise, model), out_shardings=shardings(abstract_params(model)))
+
+
+def load_classifier(files: ModelFiles, model: Transformer) -> tuple[Params, np.ndarray]:
+    """The weights of a sequence classifier below its head, and the head's row for each class."""
+    assert files.folder is not None
     tensors = _text_model(_tensors(files.folder))
+    if "score.weight" not in tensors:
+        raise ValueError(f"{files.folder} is not a sequence classifier: it has no tensor score.weight.")
+    rows = np.asarray(tensors.pop("score.weight")[:], np.float32)
+    wanted = {name: shapes for name, shapes in abstract_params(model).items() if name != "lm_head"}
+    return _read_params(files, model, wanted, tensors), rows
+
+
+def _read_params(files: ModelFiles, model: Transformer, wanted: Params, tensors: dict[str, Any]) -> Params:
     leaves = flatten_dict(wanted)
     names = {name for path, leaf in leaves.items() for name in tensor_names(path, leaf.shape)}
     spare = {name for name in tensors if name.endswith("rotary_emb.inv_freq")}
@@ -197,6 +214,14 @@ def export(files: ModelFiles, params: Params, folder: Path) -> None:
         _write_json(folder / "generation_config.json", files.generation)
     files.tokenizer.save_pretrained(folder)
     _write_json(folder / "tokenizer_config.json", _for_both_versions(read_json(folder / "tokenizer_config.json")))
+
+
+def export_classifier(files: ModelFiles, params: Params, score: np.ndarray, folder: Path) -> None:
+    """`export`, as a sequence classifier whose one output has the weights `score`."""
+    names = [name.replace("CausalLM", "SequenceClassification") for name in files.config.get("architectures", ())]
+    config = files.config | {"architectures": names, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    body = {name: weights for name, weights in params.items() if name != "lm_head"}
+    export(dataclasses.replace(files, config=config, generation={}), body | {"score": score[None]}, folder)
 
 
 def _for_both_versions(config: dict[str, Any]) -> dict[str, Any]:

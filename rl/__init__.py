@@ -3,7 +3,8 @@
 from rl.groups import advantages, to_groups
 from rl.policy import Policy
 from rl.run.workdir import load_episodes, load_metrics
+from rl.settings import RewardModel
 from rl.state import State
 from rl.trainer import Trainer
 
-__all__ = ["Policy", "State", "Trainer", "advantages", "load_episodes", "load_metrics", "to_groups"]
+__all__ = ["Policy", "RewardModel", "State", "Trainer", "advantages", "load_episodes", "load_metrics", "to_groups"]

@@ -1,6 +1,7 @@
 """From episodes to the `Group` that credit sees, and from credit back to each episode's advantages."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -26,11 +27,11 @@ def largest_shape(group: int, forks: Forks, limits: Sampling) -> Shape:
 
 
 def by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """The episodes of each task that are not probes."""
+    """The episodes of each task, and in a game of each seat, that are not probes."""
     groups = defaultdict(list)
     for episode in episodes:
         if not episode.probe:
-            groups[episode.group].append(episode)
+            groups[episode.group, episode.seat].append(episode)
     if any(len({(e.sample, e.branch) for e in group}) < len(group) for group in groups.values()):
         raise ValueError("These episodes come from several batches. Groups exist within one: take a step at a time.")
     return list(groups.values())
@@ -143,18 +144,27 @@ def _tight_shape(groups: Sequence[Sequence[Episode]]) -> Shape:
 def assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
     """`advantages` under one credit, compiled once for groups of one shape."""
     resolved = resolve(credit)
-    return _by_token(resolved, shape, resolved.least_valid)
+    compiled = _compiled_preset(credit) if isinstance(credit, str) else _compiled(resolved)
+    return _by_token(compiled, shape, resolved.least_valid)
 
 
 def target_assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
     """What a critic should have predicted at each policy token, under one credit."""
-    return _by_token(resolve(credit).target or reward_to_come, shape, lambda size: 1)
+    return _by_token(_compiled(resolve(credit).target or reward_to_come), shape, lambda size: 1)
 
 
-def _by_token(function: Callable[[Group], Any], shape: Shape | None, least_valid: Callable[[int], int]) -> Assign:
+def _compiled(function: Callable[[Group], Any]) -> Callable[[Group], Any]:
+    """A new closure, so that a function whose globals changed in a notebook is traced again."""
+    return jax.jit(lambda group: function(group))
+
+
+@functools.cache
+def _compiled_preset(name: str) -> Callable[[Group], Any]:
+    return _compiled(resolve(name))
+
+
+def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid: Callable[[int], int]) -> Assign:
     """Applies a function to each group that has enough valid episodes for its size. The others get 0."""
-    # A new closure, so that a function whose globals changed in a notebook is traced again.
-    compiled = jax.jit(lambda group: function(group))
 
     def assign(episodes: Sequence[Episode]) -> list[np.ndarray]:
         found = {episode: np.zeros(len(episode.policy_tokens("turn")), np.float32) for episode in episodes}

@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import jax
 import numpy as np
 
-from rl.policy import shared
+from rl.policy import shared, weights_of
 from rl.settings import Settings
 from rl.state import State
 from sampling.episode import Episode
 from sampling.flight import Flight
 from sampling.lockstep import Goal
-from sampling.settings import Request
+from sampling.settings import SHARED, Request
 from sampling.stopwatch import Spent
 
 
@@ -62,7 +62,8 @@ class Overlap:
         chosen: list[int] = []
 
         def own_share() -> tuple[list[Episode], Spent]:
-            complete, spent = flight.advance(state.policy.weights(), goal=goal, version=state.step)
+            players = weights_of({SHARED: state.policy, **state.seats})
+            complete, spent = flight.advance(players, goal=goal, version=state.step)
             chosen.extend(choose(self._deadlines, complete, step, size) or ())
             return score([dataclasses.replace(e, group=chosen.index(e.group)) for e in flight.take(chosen)]), spent
 

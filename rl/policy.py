@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from envs.game import Game, Opponent
 from envs.protocol import Env, Task
 from models import lora
 from models.architecture import read_architecture
@@ -28,7 +29,7 @@ from sampling.distribution import Distribution
 from sampling.episode import Episode
 from sampling.layout import Layout
 from sampling.sampler import Sampler
-from sampling.settings import Forks, Request
+from sampling.settings import Forks, Request, Seats
 from sampling.stopwatch import Spent
 
 MICRO_BATCH = 2048
@@ -53,24 +54,27 @@ class Policy:
 
     def sample(
         self,
-        env: Callable[[Task], Env],
+        env: Callable[[Task], Env | Game],
         tasks: Sequence[Task],
         samples: int = 1,
         *,
         seed: int,
         greedy: bool = False,
         forks: Forks | None = None,
+        seats: "Mapping[str, Policy | Opponent] | None" = None,
     ) -> list[Episode]:
         """A group of `samples` episodes for each task, with their forks. Give each batch a `seed` of its own.
 
-        A config's `group_rewards` and `annotate` are not applied; `Trainer.sample` applies them.
+        In a game, `seats` gives each seat a policy of this model, or a function. A config's `reward_models`,
+        `group_rewards` and `annotate` are not applied; `Trainer.sample` applies them.
         """
+        roles, others = _seated(self, seats or {}, forks)
         requests = [
-            Request(env, task, group, sample, (seed, "sample"), forks or Forks())
+            Request(env, task, group, sample, (seed, "sample"), forks or Forks(), seats=roles)
             for group, task in enumerate(tasks)
             for sample in range(samples)
         ]
-        episodes, _ = play(self, requests, Distribution(0.0) if greedy else None)
+        episodes, _ = play(self, requests, Distribution(0.0) if greedy else None, others=others)
         return episodes
 
     def logp(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
@@ -81,6 +85,33 @@ class Policy:
     def weights(self) -> Params:
         """The model's weights, with any adapters merged in."""
         return self.body.merge(self.base, self.params)
+
+
+def _seated(
+    policy: Policy, seats: Mapping[str, Policy | Opponent], forks: Forks | None
+) -> tuple[Seats, dict[str, Policy]]:
+    """Some seats as a config would give them, and the policies of those that have their own."""
+    roles: dict[str, str | Opponent] = {}
+    others = {}
+    for name, player in seats.items():
+        if not isinstance(player, Policy):
+            if not callable(player):
+                raise ValueError(f"seats[{name!r}] is {player!r:.60}; expected a policy or a function.")
+            roles[name] = player
+        elif player is policy:
+            roles[name] = "policy"
+        elif player.files == policy.files:
+            roles[name], others[name] = "own", player
+        else:
+            raise ValueError(f"seats[{name!r}] is another model than this policy. Only their weights may differ.")
+    if seats and (forks or "policy" not in roles.values()):
+        raise ValueError("In a game this policy must be one of `seats`, and there can be no `forks`.")
+    return roles, others
+
+
+def weights_of(policies: Mapping[str, Policy]) -> dict[str, Params]:
+    """What the sampler needs of some players."""
+    return {player: policy.weights() for player, policy in policies.items()}
 
 
 def open_model(model: Model) -> ModelFiles:
@@ -124,11 +155,12 @@ def play(
     how: Distribution | None = None,
     interrupted: Callable[[], bool] = bool,
     score: Callable[[list[Episode]], list[Episode]] = list,
+    others: Mapping[str, Policy] | None = None,
 ) -> tuple[list[Episode], Spent]:
     """Each host samples and scores its share of the groups, and all hosts get all the episodes, in order."""
 
     def own_share() -> tuple[list[Episode], Spent]:
-        episodes, spent = policy.sampler.sample(policy.weights(), requests, how, interrupted)
+        episodes, spent = policy.sampler.sample(policy.weights(), requests, how, interrupted, weights_of(others or {}))
         return score(episodes), spent
 
     return shared(own_share)

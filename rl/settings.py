@@ -1,5 +1,8 @@
 """A config as frozen records, one for each section. docs/configuration.md describes every key."""
 
+import math
+import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +10,7 @@ from typing import Any
 import optax
 
 from envs.protocol import Suite
-from sampling.settings import Forks, Sampling, Template, at_least
+from sampling.settings import Forks, Sampling, Seats, Template, at_least
 
 SCRATCH = "scratch"
 
@@ -136,6 +139,31 @@ class Critic:
         at_least("critic.", self, learning_rate=0, updates=1, warmup_steps=0)
 
 
+@dataclass(frozen=True)
+class RewardModel:
+    """An entry of `reward_models`, where a path alone will not do.
+
+    Attributes:
+        path: A workdir of `experiments.reward_model`, or the folder or hub id of a sequence classifier.
+        level: "turn" or "outcome". By default it is what the model was trained for, and "outcome" for a classifier.
+        weight: A factor on what it pays.
+        max_context: An episode of more tokens, as this model reads it, is not scored. By default it is twice
+            `sampling.max_context`.
+    """
+
+    path: str | os.PathLike
+    level: str | None = None
+    weight: float = 1.0
+    max_context: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.level is not None:
+            _one_of("RewardModel.level", self.level, ("turn", "outcome"))
+        if not math.isfinite(self.weight):
+            raise ValueError(f"RewardModel.weight={self.weight} is not valid: expected a finite number.")
+        at_least("RewardModel.", self, max_context=2)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Warmup:
     steps: int = 0
@@ -196,6 +224,9 @@ class Settings:
     credit: str | Callable = "mt_grpo"
     annotate: tuple[Callable, ...] = ()
     group_rewards: Mapping[str, Callable] = field(default_factory=dict)
+    reward_models: Mapping[str, str | os.PathLike | RewardModel] = field(default_factory=dict)
+    seats: Seats = field(default_factory=dict)
+    snapshot_every: int = 0
     model: Model = field(default_factory=Model)
     template: Template = field(default_factory=Template)
     mesh: Mesh = field(default_factory=Mesh)
@@ -212,7 +243,11 @@ class Settings:
     log: Log = field(default_factory=Log)
 
     def __post_init__(self) -> None:
-        at_least("", self, seed=0, steps=0)
+        at_least("", self, seed=0, steps=0, snapshot_every=0)
+        self._check_seats()
+        for name, entry in self.reward_models.items():
+            if not isinstance(entry, str | os.PathLike | RewardModel):
+                raise ValueError(f"reward_models.{name}={entry!r} is not valid: expected a path or an rl.RewardModel.")
         if self.seed >= 2**32:
             raise ValueError(f"seed={self.seed} is not valid: expected less than 2**32.")
         if self.optimizer.minibatches > self.batch.tasks:
@@ -226,3 +261,20 @@ class Settings:
             raise ValueError("critic.level and forks.values both give the values that credit reads. Set only one.")
         if self.batch.group * self.forks.leaves(self.sampling.max_turns) > 4096:
             raise ValueError("batch.group, forks.tree and forks.depth allow more than 4,096 episodes of one task.")
+
+    def seats_played_by(self, *roles: str) -> list[str]:
+        """The names of the seats that have one of these values in `seats`."""
+        return sorted(name for name, role in self.seats.items() if role in roles)
+
+    def _check_seats(self) -> None:
+        for name, role in self.seats.items():
+            if not re.fullmatch(r"\w+", name, re.ASCII):
+                raise ValueError(f"seats has the name {name!r}; expected letters, digits and underscores.")
+            if not callable(role) and role not in ("policy", "own", "frozen"):
+                raise ValueError(f"seats.{name}={role!r} is not valid: expected policy, own, frozen or a function.")
+        if self.seats and not self.seats_played_by("policy"):
+            raise ValueError("One of `seats` must be 'policy'. For two separate models, set the other to 'own'.")
+        if self.seats and (self.forks.tree > 1 or self.forks.values):
+            raise ValueError("A game cannot fork, so `seats` rules out forks.*. Take values from a critic.")
+        if self.snapshot_every and not self.seats_played_by("frozen"):
+            raise ValueError(f"snapshot_every={self.snapshot_every} needs a seat in `seats` that is 'frozen'.")

@@ -13,17 +13,19 @@ from rl.credit import Group
 from rl.credit.group import MissingAnnotation
 from rl.credit.presets import resolve
 from rl.credit.turns import by_siblings
+from rl.learned.scorer import load_scorers
 from rl.learner import Learner
 from rl.policy import Policy, load_policy
 from rl.run.weights import with_weights_of
+from rl.run.workdir import load_config
 from rl.settings import Settings
 from rl.state import State
 from rl.trainer import Trainer
 from rl.update.losses import check_loss
 from rl.update.optimizer import Transformed
 from rl.update.schedule import check_schedule
-from sampling.rollout import Rollout
 from sampling.settings import Request
+from sampling.table import first_rollout
 
 _log = logging.getLogger(__name__)
 
@@ -42,12 +44,14 @@ def start(settings: Settings, interrupted: Callable[[], bool] = bool, resuming: 
     policy = load_policy(settings)
     if settings.model.init and not resuming:
         policy = with_weights_of(policy, settings.model)
+        if "own" in load_config(settings.model.init).get("seats", {}).values():
+            _log.warning("Every seat starts from the policy of model.init, and not from that run's own seats.")
     _check_opens(settings, suite, policy)
     learner = Learner.of(settings, policy.body)
     for key, optimizer in (("optimizer", learner.optimizer), ("critic", learner.critic_optimizer)):
         if isinstance(optimizer, Transformed):
             _check_descends(key, optimizer)
-    return Trainer(settings, suite, learner, interrupted), learner.start(policy)
+    return Trainer(settings, suite, learner, interrupted, load_scorers(settings)), learner.start(policy)
 
 
 def load_suite(settings: Settings) -> Suite:
@@ -130,9 +134,13 @@ def _check_opens(settings: Settings, suite: Suite, policy: Policy) -> None:
     """Refuses an environment that opens none of the first few tasks. A fault of one task only costs its episodes."""
     errors = []
     for task in (suite.train[place] for place in range(min(len(suite.train), TRIALS))):
-        trial = Rollout(Request(suite.env, task, forks=settings.forks), policy.sampler.chat, settings.sampling)
-        for rollout in (*trial.advance(), trial):
-            rollout.close()
+        request = Request(suite.env, task, forks=settings.forks, seats=settings.seats)
+        trial = first_rollout(request, policy.sampler.chat, settings.sampling)
+        try:
+            for rollout in trial.advance():
+                rollout.close()
+        finally:
+            trial.close()
         if not (trial.episode and trial.episode.end == "error"):
             return
         errors.append(trial.episode.error)

@@ -1,7 +1,7 @@
 """All that changes in a run, as one pytree."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from models.transformer import Params
 from rl.policy import Policy
+from sampling.settings import SHARED
 
 
 @flax.struct.dataclass
@@ -19,6 +20,16 @@ class Critic:
 
     params: Params
     optimizer: Any
+
+
+@flax.struct.dataclass
+class Player:
+    """The arrays of a seat that has weights of its own. A frozen one has only `params`."""
+
+    params: Params
+    optimizer: Any = None
+    reference: Params | None = None
+    critic: Critic | None = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -30,6 +41,7 @@ class State:
         optimizer: The state of the policy's optimiser.
         reference: The `params` that RL began with, if the loss reads them.
         unfinished: Under `sampling.staleness`, the groups that have begun and are not yet trained on; -1 pads.
+        players: The seats that the policy does not play with its own weights, by name.
     """
 
     step: int
@@ -38,6 +50,12 @@ class State:
     reference: Params | None
     critic: Critic | None = None
     unfinished: jax.Array | None = None
+    players: Mapping[str, Player] = dataclasses.field(default_factory=dict)
+
+    @property
+    def seats(self) -> dict[str, Policy]:
+        """The model of each seat that is "own" or "frozen"."""
+        return {name: dataclasses.replace(self.policy, params=own.params) for name, own in self.players.items()}
 
     # In the tree the step is an array like any other leaf. Outside it, it is a plain number again.
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
@@ -52,6 +70,22 @@ class State:
         is_concrete = isinstance(step, np.ndarray | np.generic | jax.Array) and not isinstance(step, jax.core.Tracer)
         is_count = is_concrete and step.shape == () and step.dtype.kind in "iuf" and float(step).is_integer()
         return cls(int(step) if is_count else step, *others)
+
+
+def as_player(state: State, player: str) -> State:
+    """The state of a run in which one player is the policy, and there is no other."""
+    if player == SHARED:
+        return dataclasses.replace(state, players={})
+    own = state.players[player]
+    return State(state.step, state.seats[player], own.optimizer, own.reference, own.critic)
+
+
+def with_player(state: State, player: str, alone: State) -> State:
+    """The inverse of `as_player`."""
+    if player == SHARED:
+        return dataclasses.replace(alone, players=state.players)
+    own = Player(alone.policy.params, alone.optimizer, alone.reference, alone.critic)
+    return dataclasses.replace(state, players={**state.players, player: own})
 
 
 def free(tree: Any) -> None:

@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from envs.protocol import Suite
+from envs.protocol import Refused, Suite
 from rl.credit.presets import resolve
 from rl.credit.values import is_plain_gae
 from rl.evaluation import evaluate
 from rl.groups import assigner, largest_shape, with_group_rewards, with_values
 from rl.learned.critic import whitened
+from rl.learned.paying import with_learned_rewards
+from rl.learned.scorer import Scorer
 from rl.learner import Learner
 from rl.order import batch_places
 from rl.overlap import Overlap, lag_metrics
 from rl.policy import Policy, play
 from rl.run import hosts
 from rl.run.metrics import LARGE_GAP, Metrics, spending, summarise
+from rl.seats import for_each_player, within_seats
 from rl.settings import Settings
 from rl.state import State
 from rl.warmup.steps import warm_up
@@ -38,12 +41,18 @@ class Trainer:
     suite: Suite
 
     def __init__(
-        self, settings: Settings, suite: Suite, learner: Learner, interrupted: Callable[[], bool] = bool
+        self,
+        settings: Settings,
+        suite: Suite,
+        learner: Learner,
+        interrupted: Callable[[], bool] = bool,
+        scorers: Mapping[str, Scorer] | None = None,
     ) -> None:
         self.settings, self.suite, self._learner, self._interrupted = settings, suite, learner, interrupted
+        self._scorers = scorers or {}
         self._credit = resolve(settings.credit)
         self._shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
-        self._assign = assigner(self._credit, self._shape)
+        self._assign_seat = assigner(settings.credit, self._shape)
         self._overlap = Overlap(settings, interrupted)
 
     def step(self, state: State) -> tuple[State, Metrics, list[Episode]]:
@@ -53,7 +62,7 @@ class Trainer:
             state = self._learner.placed(state)
             state, episodes, sampling = self._next_batch(state)
             advantages = self._assign(episodes)
-            metrics = summarise(episodes) | lag_metrics(episodes, state.step)
+            metrics = summarise(episodes, self.settings.seats_played_by("frozen")) | lag_metrics(episodes, state.step)
             metrics["no_signal"] = len(_silent(episodes, advantages)) / self.settings.batch.tasks
             episodes, advantages, resampling = self._resample(state, episodes, advantages)
             advantages = self._whitened(episodes, advantages)
@@ -65,9 +74,14 @@ class Trainer:
         credited = [e.annotated("advantage", "token", a) for e, a in zip(episodes, advantages, strict=True)]
         return state, metrics | learned | spending(added(clock, sampling, resampling), learning), credited
 
-    def sample(self, policy: Policy, step: int) -> list[Episode]:
-        """A step's episodes, scored and annotated. The step decides their tasks and their randomness."""
-        episodes, _ = self._sample(policy, step, 0, range(self.settings.batch.tasks))
+    def sample(self, policy: Policy, step: int, seats: Mapping[str, Policy] | None = None) -> list[Episode]:
+        """A step's episodes, scored and annotated. The step decides their tasks and their randomness.
+
+        Where some seats have weights of their own, pass `state.seats`.
+        """
+        if (needed := self.settings.seats_played_by("own", "frozen")) != sorted(seats or {}):
+            raise ValueError(f"The seats with weights of their own are {needed}. Pass seats=state.seats.")
+        episodes, _ = self._sample(policy, seats or {}, step, 0, range(self.settings.batch.tasks))
         return episodes
 
     def with_values(self, state: State, episodes: Sequence[Episode]) -> list[Episode]:
@@ -98,8 +112,8 @@ class Trainer:
 
     def evaluate(self, state: State) -> tuple[Metrics, list[Episode]]:
         """Metrics on held-out tasks, greedy (`eval/`) and sampled (`eval_sampled/`), and the greedy episodes."""
-        sample = functools.partial(play, state.policy, interrupted=self._interrupted)
-        return evaluate(self.settings, self.suite, state.step, sample)
+        sample = functools.partial(play, state.policy, interrupted=self._interrupted, others=state.seats)
+        return evaluate(self.settings, self.suite, self._scorers, state.step, sample)
 
     def close(self) -> None:
         """Ends the episodes that `sampling.staleness` keeps in flight. A later step plays their groups again."""
@@ -109,22 +123,30 @@ class Trainer:
         """The next step's episodes, with all that credit reads."""
         if self.settings.sampling.staleness:
             state, episodes, sampling = self._overlap.next_batch(state, self._numbered_group, self._score)
-            episodes = self._annotate(state.policy, episodes)
+            episodes, scoring = self._complete(state.policy, state.seats, episodes)
+            sampling = added(sampling, scoring)
         else:
-            episodes, sampling = self._sample(state.policy, state.step + 1, 0, range(self.settings.batch.tasks))
+            groups = range(self.settings.batch.tasks)
+            episodes, sampling = self._sample(state.policy, state.seats, state.step + 1, 0, groups)
+        if not episodes:
+            raise Refused("No seat that a model plays had a turn in any play of this step.")
         episodes, valuing = self._learner.with_values(state, episodes)
         return state, episodes, added(sampling, valuing)
 
-    def _sample(self, policy: Policy, step: int, attempt: int, groups: Sequence[int]) -> tuple[list[Episode], Spent]:
-        episodes, spent = play(policy, self._requests(step, attempt, groups), None, self._interrupted, self._score)
-        return self._annotate(policy, episodes), spent
+    def _sample(
+        self, policy: Policy, seats: Mapping[str, Policy], step: int, attempt: int, groups: Sequence[int]
+    ) -> tuple[list[Episode], Spent]:
+        requests = self._requests(step, attempt, groups)
+        episodes, sampling = play(policy, requests, None, self._interrupted, self._score, seats)
+        episodes, scoring = self._complete(policy, seats, episodes)
+        return episodes, added(sampling, scoring)
 
     def _requests(self, step: int, attempt: int, groups: Sequence[int]) -> list[Request]:
         settings, suite = self.settings, self.suite
         places = batch_places(len(suite.train), settings.seed, f"train {attempt}", step, settings.batch.tasks)
         draw = settings.seed, "train", step, attempt
         return [
-            Request(suite.env, suite.train[places[group]], group, sample, draw, settings.forks)
+            Request(suite.env, suite.train[places[group]], group, sample, draw, settings.forks, seats=settings.seats)
             for group in groups
             for sample in range(settings.batch.group)
         ]
@@ -137,19 +159,38 @@ class Trainer:
     def _score(self, episodes: list[Episode]) -> list[Episode]:
         return with_group_rewards(self.settings.group_rewards, episodes)
 
-    def _annotate(self, policy: Policy, episodes: list[Episode]) -> list[Episode]:
+    def _complete(
+        self, policy: Policy, seats: Mapping[str, Policy], episodes: list[Episode]
+    ) -> tuple[list[Episode], Spent]:
+        """Adds what needs all the hosts' episodes or devices: learned rewards, fork values and annotations."""
+        episodes, spent = with_learned_rewards(self._scorers, episodes)
         if self.settings.forks.values:
             episodes = with_values(episodes)
-        for annotate in self.settings.annotate:
-            episodes = annotate(policy, episodes)
+        if not self.settings.annotate:
+            return episodes, spent
+
+        def annotated(player: str, own: list[Episode]) -> list[Episode]:
+            for annotate in self.settings.annotate:
+                own = annotate(seats.get(player, policy), own)
+            return own
+
+        episodes = for_each_player(self.settings, episodes, annotated)
         # All hosts annotate, which may need all devices. A judge may tell each something else, so the first decides.
-        return hosts.on_first(lambda: episodes) if self.settings.annotate else episodes
+        return hosts.on_first(lambda: episodes), spent
+
+    def _assign(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
+        return within_seats(self.settings, episodes, self._assign_seat)
 
     def _whitened(self, episodes: Sequence[Episode], advantages: list[np.ndarray]) -> list[np.ndarray]:
         credit, critic = self._credit, self.settings.critic
         if not (critic.level and critic.whiten and credit.target):
             return advantages
-        return whitened(episodes, advantages, credit.least_valid(self._shape[0]), centred=is_plain_gae(credit))
+        raw, least_valid = dict(zip(episodes, advantages, strict=True)), credit.least_valid(self._shape[0])
+
+        def whiten(own: Sequence[Episode]) -> list[np.ndarray]:
+            return whitened(own, [raw[episode] for episode in own], least_valid, centred=is_plain_gae(credit))
+
+        return within_seats(self.settings, episodes, whiten)
 
     def _resample(
         self, state: State, episodes: list[Episode], advantages: list[np.ndarray]
@@ -160,7 +201,7 @@ class Trainer:
             if not (silent := _silent(episodes, advantages)):
                 break
             kept = [episode for episode in episodes if episode.group not in silent]
-            fresh, sampling = self._sample(state.policy, state.step + 1, attempt, silent)
+            fresh, sampling = self._sample(state.policy, state.seats, state.step + 1, attempt, silent)
             fresh, valuing = self._learner.with_values(state, fresh)
             episodes = sorted(kept + fresh, key=lambda episode: episode.group)
             advantages, spent = self._assign(episodes), added(spent, sampling, valuing)

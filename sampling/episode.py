@@ -68,6 +68,7 @@ class Episode:
         error: What went wrong, where the episode is missing data.
         clipped: How many tool results were cut to the limit.
         annotations: By name, what `annotated` added.
+        seat: In a game, the seat that it was played from. The episodes of one play share `group` and `sample`.
     """
 
     task: Task
@@ -83,6 +84,7 @@ class Episode:
     error: str | None = None
     clipped: int = 0
     annotations: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    seat: str | None = None
 
     @property
     def valid(self) -> bool:
@@ -124,7 +126,7 @@ class Episode:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, which `from_json` reads back exactly."""
-        return _plain(self)
+        return {name: value for name, value in _plain(self).items() if name != "seat" or value is not None}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Episode":

@@ -1,7 +1,7 @@
 """Episodes in flight on one host. They outlive a set of weights, and their environments work on in between."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from models.transformer import Params
@@ -11,10 +11,10 @@ from sampling.layout import Layout
 from sampling.lockstep import Goal, Lockstep
 from sampling.memory import release_memory
 from sampling.replica import Replica
-from sampling.rollout import Rollout
 from sampling.scheduler import Scheduler
 from sampling.settings import Request
 from sampling.stopwatch import Spent, Stopwatch
+from sampling.table import first_rollout
 
 if TYPE_CHECKING:
     from sampling.sampler import Sampler
@@ -35,12 +35,16 @@ class Flight:
         homes = {group: next(self._homes) for group in sorted({request.group for request in requests})}
         for request in requests:
             if replica := self._replicas.get(homes[request.group]):
-                replica.waiting.append(Rollout(request, self._sampler.chat, self._sampler.settings))
+                replica.waiting.append(first_rollout(request, self._sampler.chat, self._sampler.settings))
 
     def advance(
-        self, params: Params, how: Distribution | None = None, goal: Goal | None = None, version: int | None = None
+        self,
+        players: Mapping[str, Params],
+        how: Distribution | None = None,
+        goal: Goal | None = None,
+        version: int | None = None,
     ) -> tuple[set[int], Spent]:
-        """Samples under some weights until all is finished or a goal is met. Returns the goal's complete groups.
+        """Samples with each player's weights until all is finished or a goal is met. Returns its complete groups.
 
         The cache begins empty, so no keys of other weights are read. New tokens are marked with any `version`.
         """
@@ -52,7 +56,7 @@ class Flight:
             replica.begin(spent, version)
         release_memory()
         try:
-            weights = layout.load(programs, params)
+            weights = {player: layout.load(programs, params) for player, params in players.items()}
             lockstep = Lockstep(
                 layout, programs, weights, self._replicas, self._scheduler, sampler.stop_table_on, spent
             )
@@ -63,11 +67,11 @@ class Flight:
         return complete, dict(spent)
 
     def take(self, groups: Collection[int]) -> list[Episode]:
-        """Removes this host's episodes of some complete groups, in order of group, sample and branch."""
+        """Removes this host's episodes of some complete groups, in order of group, seat, sample and branch."""
         finished = self._scheduler.finished
         taken = [episode for episode in finished if episode.group in groups]
         finished[:] = [episode for episode in finished if episode.group not in groups]
-        return sorted(taken, key=lambda episode: (episode.group, episode.sample, episode.branch))
+        return sorted(taken, key=lambda episode: (episode.group, episode.seat or "", episode.sample, episode.branch))
 
     def close(self) -> None:
         """Closes the environments of the unfinished episodes."""

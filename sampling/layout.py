@@ -105,13 +105,17 @@ class Layout:
 
         return weights | {"layers": jax.tree.map(stacked, layers[0]) if self.model.backend.scan else layers}
 
+    @cached_property
+    def _weight_shardings(self) -> Params:
+        return shardings(self.weights())
+
     def load(self, programs: Programs, params: Params) -> Params:
         """The sampler's weights from the trainer's. They move a layer at a time, which needs little room."""
         ends = dict(params)
         layers = [ends.pop(name) for name in self.model.layer_names]
         if not self.model.backend.scan:  # Weights that are already right are not copied.
             cast = jax.tree.map(lambda weight: weight.astype(self.model.dtype), ends | {"layers": layers})
-            return jax.device_put(cast, shardings(self.weights()))
+            return jax.device_put(cast, self._weight_shardings)
         stack = programs["empty stack"]()
         for index, layer in enumerate(layers):
             stack = programs["load layer"](stack, layer, index)

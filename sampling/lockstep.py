@@ -4,6 +4,7 @@ In each tick a host says what its replicas need, and all run what the neediest a
 passes padding, so no host waits for another's tools.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,13 +57,16 @@ def from_all_hosts(array: np.ndarray) -> np.ndarray:
 
 
 class Lockstep:
-    """One batch of episodes on the devices. `replicas` are this host's, by the id of their first device."""
+    """One batch of episodes on the devices. `replicas` are this host's, by the id of their first device.
+
+    `weights` go by player. A tick runs one player's, and they change when no host had a row for them.
+    """
 
     def __init__(
         self,
         layout: Layout,
         programs: Programs,
-        weights: Params,
+        weights: Mapping[str, Params],
         replicas: Mapping[int, Replica],
         scheduler: Scheduler,
         stop_table: Callable[[Any, frozenset[str] | None], jax.Array],
@@ -72,6 +76,8 @@ class Lockstep:
         self.replicas, self.scheduler, self.stop_table = replicas, scheduler, stop_table
         self.devices = {device.id: device for device in layout.model.mesh.local_devices}
         self.each_device = NamedSharding(layout.model.mesh, spec("devices"))
+        self.players = itertools.cycle(sorted(weights))
+        self.player = min(weights)
         self.pool = programs["empty pool"]()
         self.stops = {number: stop_table(device, None) for number, device in self.devices.items()}
 
@@ -103,10 +109,12 @@ class Lockstep:
         if not last.pending:
             with self.spent.timing("tools"):
                 self.scheduler.gather(idle=not last.rows)
+            if not last.rows:
+                self.player = next(self.players)
         wanted = [Needs(busy=self.scheduler.busy())]
         for number, replica in self.replicas.items():
             if not last.pending:
-                replica.choose()
+                replica.choose(self.player)
             replica.prepare()
             if replica.batch:
                 self.stops[number] = self.stop_table(self.devices[number], next(iter(replica.batch)).stops)
@@ -135,7 +143,7 @@ class Lockstep:
             pieces = self._inputs(lambda replica: replica.next_pieces(size), self.layout.empty_pieces(size))  # noqa: B023
             with self.spent.timing("prefill"):
                 jax.block_until_ready(self.pool)  # The next batch was built while the device ran the last.
-                self.pool = self.programs[f"prefill {size}"](self.weights, self.pool, pieces)
+                self.pool = self.programs[f"prefill {size}"](self.weights[self.player], self.pool, pieces)
             left -= size
 
     def _decode(self, rows: int, how: Distribution) -> dict[int, Decoded]:
@@ -146,7 +154,7 @@ class Lockstep:
         with self.spent.timing("prefill"):
             jax.block_until_ready(self.pool)
         with self.spent.timing("decode"):
-            self.pool, out = self.programs[f"decode {size}"](self.weights, self.pool, slots, stops, how)
+            self.pool, out = self.programs[f"decode {size}"](self.weights[self.player], self.pool, slots, stops, how)
             jax.block_until_ready(out)
 
         def on(number: int) -> Decoded:

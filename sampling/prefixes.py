@@ -8,7 +8,7 @@ import bisect
 import itertools
 import operator
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,20 +52,22 @@ class Page:
 class Lease:
     """A text that only grows, and the pages that hold its first `length` tokens or are reserved for the next.
 
-    `table` has the pages' numbers, as the device wants them.
+    `table` has the pages' numbers, as the device wants them. Only leases of one `player`, or set of weights, share.
     """
 
     text: list[int]
     length: int = 0
     pages: list[Page] = field(default_factory=list)
     table: array = field(default_factory=lambda: array("i"))
+    player: str = ""
 
 
 class Prefixes:
     """A pool of `pages` pages of `size` tokens. No method's cost grows with the tokens that a lease already holds."""
 
     def __init__(self, pages: int, size: int) -> None:
-        self.size, self._root = size, Page(-1)
+        self.size = size
+        self._roots: dict[str, Page] = defaultdict(lambda: Page(-1))
         self._fresh = list(reversed(range(pages)))
         # Oldest first. A page is let go before its parent, so it is also reused before it.
         self._unused: OrderedDict[Page, None] = OrderedDict()
@@ -89,7 +91,7 @@ class Prefixes:
 
     def parent(self, lease: Lease) -> Page:
         """A lease's last full page."""
-        return lease.pages[lease.length // self.size - 1] if lease.length >= self.size else self._root
+        return lease.pages[lease.length // self.size - 1] if lease.length >= self.size else self._roots[lease.player]
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Gives a lease pages for `length` tokens, unless too few are available."""

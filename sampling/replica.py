@@ -68,13 +68,12 @@ class Replica:
         """Whether an episode waits for a place that is free."""
         return bool(self.waiting) and len(self.parked) + len(self.ready) < self.layout.settings.cache_rows
 
-    def choose(self) -> None:
-        """Begins a batch, of episodes with the same stop strings."""
+    def choose(self, player: str) -> None:
+        """Begins a batch, of one player's episodes with the same stop strings."""
         # Earlier turns go first: their tools start sooner, and the episodes finish together. But once the cache has
         # been full, those in it go before all others, or each would push out the next.
-        order = sorted(
-            self.ready, key=lambda r: (self._crowded and r not in self._resident, r.request.rank, len(r.turns))
-        )
+        own = (rollout for rollout in self.ready if rollout.player == player)
+        order = sorted(own, key=lambda r: (self._crowded and r not in self._resident, r.request.rank, len(r.turns)))
         self.pending = [rollout for rollout in order if rollout.stops == order[0].stops][: self.layout.settings.slots]
 
     def prepare(self) -> None:
@@ -160,7 +159,7 @@ class Replica:
     def _lease(self, rollout: Rollout) -> Lease:
         if rollout not in self.leases or self.leases[rollout].text is not rollout.context:  # It began a new segment.
             self.release(rollout)
-            self.leases[rollout] = Lease(rollout.context)
+            self.leases[rollout] = Lease(rollout.context, player=rollout.player)
         return self.leases[rollout]
 
     def _cut(self, lease: Lease, start: int, end: int) -> list[Piece]:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from envs.protocol import THINK, CannotFork, End, Env, Outcome, Prompt, Reply, Step, Unavailable
+from envs.game import Game
+from envs.protocol import THINK, CannotFork, End, Env, Outcome, Prompt, Refused, Reply, Step, Unavailable
 from envs.runtime.blame import explain, users_line
 from envs.runtime.deadline import Lane
 from sampling.chat import Chat
 from sampling.driver import Job, run_here
 from sampling.episode import Episode, ScoredTurn, Segment, Source, finished, scored_turn
-from sampling.settings import Request, Sampling
+from sampling.settings import SHARED, Request, Sampling
 from sampling.threads import forks_need_its_thread, method_call
 
 COLUMNS = {"source": "i", "turn": "i", "logp": "f", "entropy": "f"}
@@ -26,6 +27,10 @@ CLOSING_WAIT = 0.2
 
 class Rollout:
     """The scheduler calls `extend` with sampled tokens, and runs `between_turns` in the background."""
+
+    seat: str | None = None
+    player = SHARED
+    """Whose weights sample it."""
 
     def __init__(self, request: Request, chat: Chat, settings: Sampling) -> None:
         self.request, self.chat, self.settings = request, chat, settings
@@ -49,6 +54,11 @@ class Rollout:
     def context(self) -> list[int]:
         """The tokens that the policy sees."""
         return self.segments[-1]["tokens"]
+
+    @property
+    def moves(self) -> bool:
+        """Whether it has a turn to sample, once `between_turns` is over."""
+        return self.episode is None
 
     def room(self) -> int:
         """How many tokens may be sampled before the next decision."""
@@ -87,6 +97,13 @@ class Rollout:
                 self._reply += closing
         return self.room() <= 0
 
+    def write(self, reply: str) -> None:
+        """Takes a whole turn with no model, and has the environment answer it."""
+        tokens = self.chat.encode(reply) + ([] if reply.endswith(self.prompt.stop) else [self.chat.end_id])
+        kept = tokens[: min(self.settings.max_turn_tokens, self.settings.max_context - len(self.context))]
+        self.extend(kept, [0.0] * len(kept), [0.0] * len(kept), paused=kept == tokens)
+        self.advance()
+
     def advance(self) -> list["Rollout"]:
         """`between_turns`, on this thread."""
         return run_here(self.between_turns(), self.settings.timeout)
@@ -97,14 +114,13 @@ class Rollout:
             end = yield from (self._open() if self.env is None else self._respond())
             if end is None:
                 return (yield from self._forks())
-            outcome = yield self._call("score", end)
-            self._finish(end, outcome)
+            self._conclude(end, (yield self._call("score", end)))
         except (Unavailable, CannotFork):
             raise
         except _PromptTooLong as error:
-            self._finish("prompt", Outcome(error=str(error)))
+            self._fail("prompt", str(error))
         except (Exception, SystemExit) as error:
-            self._finish("error", Outcome(error=explain(error)))
+            self._fail("error", explain(error))
         yield from self._close()
         return []
 
@@ -116,6 +132,19 @@ class Rollout:
         if (lane := self.lane) is not None and not lane.is_free(CLOSING_WAIT):
             self.lane = Lane()
         run_here(self._close(), self.settings.timeout)
+
+    def finish(self, end: End, outcome: Outcome) -> None:
+        """Sets `episode`."""
+        segments = tuple(Segment.of({**s, "text": self.chat.pieces(s["tokens"])}) for s in self.segments)
+        fields = {"branch": self.branch, "probe": self.probe, "segments": segments, "clipped": self.clipped}
+        episode = finished(self.request, self.turns, end, outcome, seat=self.seat, **fields)
+        self.episode = episode.annotated("version", "token", self._versions) if self._versions else episode
+
+    def _conclude(self, end: End, outcome: Outcome) -> None:
+        self.finish(end, outcome)
+
+    def _fail(self, end: End, error: str) -> None:
+        self.finish(end, Outcome(error=error))
 
     def _close(self) -> Job[None]:
         env, lane = self.env, self.lane
@@ -131,12 +160,21 @@ class Rollout:
     def _call(self, method: str, *args: Any) -> tuple[Lane, Callable[[], Any]]:
         return self.lane, method_call(self.env, method, *args)
 
-    def _open(self) -> Job[End | None]:
+    def _make_env(self) -> Job[None]:
         self.lane = Lane()
         self.env = yield self.lane, partial(self.request.env, self.request.task)
         if self._interrupted:
             raise RuntimeError("Sampling was interrupted.")
-        self._adopt((yield self._call("reset")))
+
+    def _open(self) -> Job[End | None]:
+        yield from self._make_env()
+        if isinstance(self.env, Game):
+            raise Refused(f"{type(self.env).__name__} is a game, so `seats` must say who plays each of its seats.")
+        self._begin((yield self._call("reset")))
+        return None
+
+    def _begin(self, prompt: Prompt, state: str | None = None) -> None:
+        self._adopt(prompt)
         tokens = self.chat.of_prompt(self.prompt)
         if len(tokens) >= self.settings.max_context:
             raise _PromptTooLong(
@@ -144,14 +182,16 @@ class Rollout:
                 f"sampling.max_context={self.settings.max_context}."
             )
         self._new_segment(tokens)
-        self._begin_turn(self._fingerprint())
-        return None
+        self._begin_turn(self._fingerprint() if state is None else str(state))
 
-    def _respond(self) -> Job[End | None]:
+    def _end_turn(self) -> Reply:
         ended = self._reply[-1] in self.chat.end_ids
         text = self._opened + self.chat.decode(self._reply[: len(self._reply) - ended])
-        reply = Reply(text, self._turn_tokens, self._cut, len(self.context) - len(self._reply))
         self._turn_ends.append((len(self.segments) - 1, len(self.context), ended))
+        return Reply(text, self._turn_tokens, self._cut, len(self.context) - len(self._reply))
+
+    def _respond(self) -> Job[End | None]:
+        reply = self._end_turn()
         step = yield self._call("step", reply, self._clip)
         self.turns.append(scored_turn(reply, step, self._state))
         if step.prompt is None and (reply.cut or not step.messages):
@@ -254,12 +294,6 @@ class Rollout:
         for name, values in zip(("tokens", *COLUMNS), columns, strict=True):
             self.segments[-1][name].extend(values)
 
-    def _finish(self, end: End, outcome: Outcome) -> None:
-        segments = tuple(Segment.of({**s, "text": self.chat.pieces(s["tokens"])}) for s in self.segments)
-        fields = {"branch": self.branch, "probe": self.probe, "segments": segments, "clipped": self.clipped}
-        episode = finished(self.request, self.turns, end, outcome, **fields)
-        self.episode = episode.annotated("version", "token", self._versions) if self._versions else episode
-
 
 class _PromptTooLong(Exception):
     pass
@@ -273,12 +307,9 @@ def demonstrate(request: Request, replies: Sequence[str], chat: Chat, settings: 
     rollout.advance()
     for reply in replies:
         if rollout.episode is None:
-            tokens = chat.encode(reply) + ([] if reply.endswith(rollout.prompt.stop) else [chat.end_id])
-            kept = tokens[: min(settings.max_turn_tokens, settings.max_context - len(rollout.context))]
-            rollout.extend(kept, [0.0] * len(kept), [0.0] * len(kept), paused=kept == tokens)
-            rollout.advance()
+            rollout.write(reply)
     if rollout.episode is None:
-        rollout._finish("turns", Outcome())
+        rollout.finish("turns", Outcome())
         rollout.close()
     assert rollout.episode is not None
     return rollout.episode

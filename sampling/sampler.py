@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from sampling.distribution import Distribution
 from sampling.episode import Episode
 from sampling.flight import Flight
 from sampling.layout import Layout
-from sampling.settings import Request, Sampling
+from sampling.settings import SHARED, Request, Sampling
 from sampling.stops import stop_table
 from sampling.stopwatch import Spent
 
@@ -36,14 +36,16 @@ class Sampler:
         requests: Sequence[Request],
         how: Distribution | None = None,
         interrupted: Callable[[], bool] = bool,
+        others: Mapping[str, Params] | None = None,
     ) -> tuple[list[Episode], Spent]:
-        """This host's share of the episodes and their forks, in order of group, sample and branch.
+        """This host's share of the episodes and their forks, in order of group, seat, sample and branch.
 
-        Every host of the mesh must call this together, with the same requests.
+        `others` are the weights of seats that have their own. Every host of the mesh must call this together, with the
+        same requests.
         """
         with contextlib.closing(Flight(self, interrupted)) as flight:
             flight.add(requests)
-            _, spent = flight.advance(params, how)
+            _, spent = flight.advance({SHARED: params, **(others or {})}, how)
             return flight.take({request.group for request in requests}), spent
 
     @functools.cached_property

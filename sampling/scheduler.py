@@ -60,7 +60,7 @@ class Scheduler:
     def _admit(self, replica: Replica) -> None:
         while replica.can_admit():
             rollout = replica.waiting.popleft()
-            if rollout.env is not None:
+            if rollout.segments:
                 replica.ready[rollout] = None
             else:
                 self.park(replica, rollout)
@@ -91,11 +91,12 @@ class Scheduler:
         if self.interrupted():
             raise Interrupted
 
-    def _resume(self, replica: Replica, rollout: Rollout, forks: list[Rollout]) -> None:
+    def _resume(self, replica: Replica, rollout: Rollout, others: list[Rollout]) -> None:
+        """`others` are its forks, or other seats of its game. They go first, while their prefix is in the cache."""
         del replica.parked[rollout]
-        replica.waiting.extendleft(forks)  # Forks go first, while their prefix is in the cache.
-        if rollout.episode is None:
+        self.finished += [one.episode for one in (rollout, *others) if one.episode]
+        replica.waiting.extendleft(other for other in others if other.moves)
+        if rollout.moves:
             replica.ready[rollout] = None
         else:
-            self.finished.append(rollout.episode)
             replica.release(rollout)

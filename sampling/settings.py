@@ -8,7 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from envs.protocol import Env, Task
+from envs.game import Opponent
+from envs.protocol import Task
+
+Seats = Mapping[str, str | Opponent]
+"""Who plays each seat of a game: "policy", "own" or "frozen" weights, or a function."""
+SHARED = ""
+"""The player that is the policy itself. Any other set of weights has the name of its seat."""
+
+
+def player_of(seats: Seats, seat: str | None) -> str:
+    """Whose weights play a seat."""
+    if seat is not None and seat not in seats:
+        raise ValueError(f"An episode is of the seat {seat!r}, but the config's `seats` has {list(seats)}.")
+    return SHARED if seat is None or seats[seat] == "policy" else seat
 
 
 def at_least(section: str, record: object, **minima: float) -> None:
@@ -92,7 +105,7 @@ class Forks:
 
 @dataclass(frozen=True)
 class Request:
-    """One episode to sample.
+    """One episode to sample, or one play of a game if it has `seats`.
 
     Attributes:
         draw: Names the batch: (seed, purpose, step, attempt).
@@ -100,7 +113,7 @@ class Request:
         rank: Episodes of a lower rank decode first.
     """
 
-    env: Callable[[Task], Env]
+    env: Callable[[Task], Any]
     task: Task
     group: int = 0
     sample: int = 0
@@ -108,6 +121,7 @@ class Request:
     forks: Forks = Forks()
     script: Sequence[Sequence[int]] = ()
     rank: int = 0
+    seats: Seats = field(default_factory=dict)
 
     def key(self, branch: tuple) -> np.ndarray:
         """The episode's random key, which owes nothing to slot, host or timing."""

@@ -30,7 +30,7 @@ class Response(NamedTuple):
     done: bool
 
 
-class Game(Protocol):
+class Play(Protocol):
     """One play of another package's environment, which may use the global generators."""
 
     opening: str
@@ -43,9 +43,9 @@ class Game(Protocol):
 class GameEnv(Env):
     """Plays `start(seed)` under generators of its own. A game that does not end pays `unfinished`."""
 
-    def __init__(self, start: Callable[[int], Game], unfinished: float, task: Task) -> None:
+    def __init__(self, start: Callable[[int], Play], unfinished: float, task: Task) -> None:
         self._start, self._unfinished, self._seed = start, unfinished, task.info["seed"]
-        self._game: Game | None = None
+        self._game: Play | None = None
         self._outcome: float | None = None
 
     def reset(self) -> Prompt:
@@ -83,7 +83,7 @@ class GameEnv(Env):
 
 def game_suite(
     id: str,
-    start: Callable[[int], Game],
+    start: Callable[[int], Play],
     demonstrate: Callable[[Task, Random], Sequence[str]] | None,
     *,
     train_tasks: int,

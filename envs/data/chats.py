@@ -26,19 +26,29 @@ def read_chats(table: Table) -> Iterator[StoredChat]:
     count = 0
     for place, row in read_rows(table, ["messages"]):
         raw = _objects(pick(row, "messages", place), "messages", place)
-        messages = [with_parsed_calls(read_message(message, place), place) for message in raw]
+        messages = read_messages(raw, "messages", place)
         replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        if any(_optional(raw[at], "weight") not in (None, 0, 1) for at in replies):
+        if any(optional(raw[at], "weight") not in (None, 0, 1) for at in replies):
             raise ValueError(f"{place}: a message's weight must be 0 or 1.")
-        trained = [at for at in replies if at and _optional(raw[at], "weight") != 0]
+        trained = [at for at in replies if at and optional(raw[at], "weight") != 0]
         if not trained:
             raise ValueError(f"{place} has no reply of the assistant to learn from.")
         if empty := [at for at in trained if not messages[at]["content"] and "tool_calls" not in messages[at]]:
             raise ValueError(f"{place}: message {empty[0] + 1} is an empty reply. Give it content, or a weight of 0.")
         count += 1
-        yield StoredChat(place, messages, _objects(_optional(row, "tools") or [], "tools", place), trained)
+        yield StoredChat(place, messages, read_tools(row, place), trained)
     if not count:
         raise ValueError(f"{table} holds no chats.")
+
+
+def read_messages(value: Any, column: str, place: str) -> list[dict[str, Any]]:
+    """The messages that a cell holds."""
+    return [with_parsed_calls(read_message(message, place), place) for message in _objects(value, column, place)]
+
+
+def read_tools(row: Mapping[str, Any], place: str) -> list[dict[str, Any]]:
+    """The schemas in a row's `tools`, if it has any."""
+    return _objects(optional(row, "tools") or [], "tools", place)
 
 
 def read_message(message: Mapping[str, Any], place: str) -> dict[str, Any]:
@@ -46,11 +56,11 @@ def read_message(message: Mapping[str, Any], place: str) -> dict[str, Any]:
     role = unicodedata.normalize("NFKC", str(pick(message, "role", place))).lower().strip(" .:")
     if role not in ROLES:
         raise ValueError(f"{place} has the role {role!r}; expected one of {', '.join(ROLES)}.")
-    if _optional(message, "function_call"):
+    if optional(message, "function_call"):
         raise ValueError(f"{place} has a function_call, which is the older form. Write it as tool_calls.")
     # Parquet gives every message the fields of all, with None for those that it lacks.
-    others = {key: value for key in MESSAGE_FIELDS if (value := _optional(message, key))}
-    content = _optional(message, "content") if "tool_calls" in others else pick(message, "content", place)
+    others = {key: value for key in MESSAGE_FIELDS if (value := optional(message, key))}
+    content = optional(message, "content") if "tool_calls" in others else pick(message, "content", place)
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise ValueError(f"{place} has content that is not text. Only text is supported.")
@@ -77,7 +87,8 @@ def with_parsed_calls(message: dict[str, Any], place: str) -> dict[str, Any]:
     return message | {"tool_calls": calls}
 
 
-def _optional(record: Mapping[str, Any], name: str) -> Any:
+def optional(record: Mapping[str, Any], name: str) -> Any:
+    """A field whatever the case of its name, or None."""
     return next((value for key, value in record.items() if fold(key) == name), None)
 
 

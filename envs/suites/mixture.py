@@ -54,7 +54,9 @@ def _env(suites: Mapping[str, Suite], task: Task) -> Env:
     return suites[name].env(replace(task, id=id))
 
 
-def _demonstrate(suites: Mapping[str, Suite], task: Task, random: Random) -> Sequence[str]:
+def _demonstrate(
+    suites: Mapping[str, Suite], task: Task, random: Random
+) -> Sequence[str] | Mapping[str, Sequence[str]]:
     name, _, id = task.id.partition("/")
     demonstrate = suites[name].demonstrate
     return () if demonstrate is None else demonstrate(replace(task, id=id), random)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from envs.protocol import Refused, Unavailable
 from envs.tools import FAULTS
+from rl.run.divergence import Divergences
 from rl.run.metrics import LARGE_GAP
 from sampling.episode import Episode
 
@@ -17,6 +18,8 @@ PATIENCE = 3
 """Steps in a row with a non-finite gradient that stop a run. Steps with no valid episode get ten times as many."""
 FAILING = 0.9
 """The share of a tool's calls that must fail for it to count as broken."""
+BLIND = 0.8
+"""Calls count as dummies when `blind_calls`, `tool_use` and the share of paid openings all reach this."""
 
 
 class Alarms:
@@ -27,6 +30,7 @@ class Alarms:
         self._recent: deque[Logged] = deque(maxlen=10 * PATIENCE)
         self._first_gap: float | None = None
         self._highest = {"tool_use": 0.0, "entropy": 0.0}
+        self._divergences = Divergences(WINDOW)
         self._warned: set[str] = set()
         for row in earlier:
             self._add(row)
@@ -34,7 +38,8 @@ class Alarms:
     def check(self, row: Logged, episodes: Sequence[Episode]) -> None:
         """Takes a step's row. Gives each warning when its cause appears, and stops a run that cannot learn."""
         self._add(row)
-        current = {**dict.fromkeys(self.warnings(), ""), **broken_tools(episodes)}
+        current = {**dict.fromkeys(self.warnings(), ""), **broken_tools(episodes), **self._dummy_call(episodes)}
+        current |= self._divergences.warnings()
         for warning, detail in current.items():
             if warning not in self._warned:
                 logging.getLogger(__name__).warning("Step %d: %s%s", row["step"], warning, detail)
@@ -93,7 +98,22 @@ class Alarms:
                 "Unless the task is solved, lower optimizer.learning_rate or set loss.kl."
             )
 
+    def _dummy_call(self, episodes: Sequence[Episode]) -> dict[str, str]:
+        """Tasks may share honest calls, so the sign is a paid first call that owes nothing to the question."""
+        if min(self._mean("blind_calls"), self._mean("tool_use")) < BLIND:
+            return {}
+        openings = [episode.turns[0] for episode in episodes if episode.valid and episode.turns]
+        paid = [turn.calls[0] for turn in openings if turn.calls and sum(filter(None, turn.rewards.values())) > 0]
+        if len(paid) < BLIND * len(openings) or not paid:
+            return {}
+        warning = (
+            "Episodes open with the same calls whatever the question, and are paid for them. Unless every task should "
+            "begin so, these are dummy calls: pay for what a call finds, as evidence_found does, and not for making it."
+        )
+        return {warning: f" One is {paid[0].name} with {dict(paid[0].args)!r:.200}."}
+
     def _add(self, row: Logged) -> None:
+        self._divergences.add(row)
         self._recent.append(row)
         if self._first_gap is None and len(self._recent) == WINDOW:
             self._first_gap = self._mean("logp_gap")

@@ -43,23 +43,31 @@ class Checkpoints:
 
     def save(self, state: State) -> None:
         """Starts to save a step, unless it is saved already. Raises if the save before it failed."""
-        if state.step not in self._manager.all_steps():
-            arrays = to_parts(state, self._with_base)
+        self.save_parts(state.step, to_parts(state, self._with_base))
+
+    def save_parts(self, step: int, arrays: dict[str, Any]) -> None:
+        """`save`, for any arrays by name."""
+        if step not in self._manager.all_steps():
             about = {"format": FORMAT, "checksums": {name: _checksum(part) for name, part in arrays.items()}}
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), about=ocp.args.JsonSave(about))
-            self._manager.save(state.step, args=items, force=True)
+            self._manager.save(step, args=items, force=True)
 
     def resume(self, state: State) -> State | None:
         """The newest sound checkpoint, or None if there are none. Newer, damaged ones are set aside."""
+        found = self.resume_parts(to_parts(state, self._with_base))
+        return found and from_parts(state, *found)
+
+    def resume_parts(self, parts: dict[str, Any]) -> tuple[int, dict[str, Any]] | None:
+        """`resume`, for any arrays by name: a step, and its arrays in place of these."""
         if not self._manager.all_steps():
             return None
-        state = restore(self.folder.parent, state, self._with_base)
-        damaged = [self.folder / str(step) for step in self._manager.all_steps() if step > state.step]
+        newest, found = _read_in_place_of(self.folder.parent, parts)
+        damaged = [self.folder / str(step) for step in self._manager.all_steps() if step > newest]
         hosts.on_first(
             lambda: [path.rename(path.with_name(f"damaged-{path.name}-at-{time.time_ns()}x")) for path in damaged]
         )
         self._manager.reload()
-        return state
+        return newest, found
 
     def close(self) -> None:
         """Waits for the save in progress."""
@@ -100,7 +108,7 @@ def _read_step(path: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
     if missing := sorted(like.keys() - about["checksums"].keys()):
         raise ValueError(
             f"{path} holds {', '.join(about['checksums'])}, and this config needs {missing[0]}. For another kind of "
-            "optimiser or loss, choose a new --workdir, and start it from this one with model.init."
+            "optimiser, loss or seat, choose a new --workdir, and start it from this one with model.init."
         )
     arrays = _read_item(path, "arrays", wanted)
     if any(_checksum(part) != about["checksums"][name] for name, part in arrays.items()):
@@ -137,8 +145,10 @@ def _shows_damage(error: BaseException) -> bool:
 
 def restore(workdir: epath.Path, state: State, with_base: bool = False, to_go_on: bool = True) -> State:
     """A workdir's newest sound checkpoint, laid out like `state`, whose own arrays are freed to make room."""
-    parts = to_parts(state, with_base, to_go_on)
+    return from_parts(state, *_read_in_place_of(workdir, to_parts(state, with_base, to_go_on)))
+
+
+def _read_in_place_of(workdir: epath.Path, parts: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), parts)
     free(parts)
-    step, found = read(workdir, like)
-    return from_parts(state, step, found)
+    return read(workdir, like)

@@ -5,7 +5,7 @@ import math
 import re
 import typing
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -19,11 +19,13 @@ Metrics = dict[str, float]
 """Numbers by name: a line of `metrics.jsonl`."""
 CALL_ERRORS = typing.get_args(typing.get_args(Call.__annotations__["error"])[0])
 BUILT_IN = re.compile(
-    r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|malformed|no_signal|pass@\d+"
+    r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|blind_calls|malformed|no_signal|pass@\d+"
     r"|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
-    r"|(critic|lag|eval|eval_sampled|warmup|suite|rewards|metrics|scored|end|faults|time|tokens)/.*"
+    r"|(critic|lag|eval|eval_sampled|warmup|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
 )
 """The names that a row uses itself. An environment's metric with such a name is logged as `metrics/NAME`."""
+TRUE, REPLACED = "true/", "replaced/"
+"""Before a reward's name, these name the metrics that say what it should achieve, and what it took the place of."""
 LARGE_GAP = {"float32": 1e-3, "bfloat16": 0.1}
 """For each compute type, a `logp_gap` that its rounding does not explain."""
 SPENT = [
@@ -44,8 +46,20 @@ def spending(measured: Spent, learning: Spent) -> Metrics:
     return metrics
 
 
-def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Means over episodes, counts of faults, and the same means for each part of a mixture."""
+def summarise(episodes: Sequence[Episode], frozen: Collection[str] = ()) -> dict[str, float]:
+    """Means over episodes, counts of faults, and the same means for each part of a mixture and for each seat.
+
+    The `frozen` seats count only in their own means, or a game with a winner and a loser would always show 0.
+    """
+    row: Metrics = {}
+    for seat in sorted({episode.seat for episode in episodes if episode.seat}):
+        own = _means([episode for episode in episodes if episode.seat == seat])
+        row |= {f"seat/{seat}/{name}": value for name, value in own.items()}
+    learning = [episode for episode in episodes if episode.seat not in frozen]
+    return (_summary(learning) if learning else {}) | row
+
+
+def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     calls = [call for episode in episodes for turn in episode.turns for call in turn.calls]
     errors, ends = Counter(call.error for call in calls), Counter(episode.end for episode in episodes)
     row = {
@@ -54,6 +68,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
         **{f"faults/{error}": errors[error] for error in CALL_ERRORS if errors[error] or error != "unanswered"},
         "faults/clipped": sum(episode.clipped for episode in episodes),
         "same_call": _same_call(episodes),
+        "blind_calls": _blind_calls(episodes),
         "malformed": (errors["malformed"] + errors["unknown_tool"] + errors["bad_arguments"]) / max(len(calls), 1),
     }
     for suite in sorted({_suite(episode) for episode in episodes} - {""}):
@@ -116,7 +131,7 @@ def _suite(episode: Episode) -> str:
 def _same_call(episodes: Sequence[Episode]) -> float:
     """The share of calls that were also made, word for word, for another question."""
     calls = [
-        (json.dumps([call.name, dict(call.args)], sort_keys=True, default=str), episode.task.question)
+        (_spelled(call), episode.task.question)
         for episode in episodes
         for turn in episode.turns
         for call in turn.calls
@@ -126,11 +141,41 @@ def _same_call(episodes: Sequence[Episode]) -> float:
     return sum(questions[call] > 1 for call, _ in calls) / max(len(calls), 1)
 
 
+def _blind_calls(episodes: Sequence[Episode]) -> float:
+    """How often two episodes open with the same call if their questions differ, over how often if they are the same.
+
+    It is 1 where the call owes nothing to the question, and 0 where each question has its own or nothing can be told.
+    """
+    openings = Counter(
+        (_spelled(call), episode.task.question)
+        for episode in episodes
+        for turn in episode.turns[:1]
+        for call in turn.calls[:1]
+        if call.error != "malformed"
+    )
+    calls = Counter(call for call, _ in openings.elements())
+    questions = Counter(question for _, question in openings.elements())
+    agreeing_within, within = _pairs(openings), _pairs(questions)
+    agreeing_across, across = _pairs(calls) - agreeing_within, math.comb(openings.total(), 2) - within
+    if not (agreeing_within and across):
+        return 0.0
+    return min((agreeing_across / across) / (agreeing_within / within), 1.0)
+
+
+def _pairs(counts: Counter) -> int:
+    return sum(math.comb(count, 2) for count in counts.values())
+
+
+def _spelled(call: Call) -> str:
+    return json.dumps([call.name, dict(call.args)], sort_keys=True, default=str)
+
+
 def pass_at_k(episodes: Sequence[Episode]) -> dict[str, float]:
     """For k of 1, 2, 4 and so on, and all samples: the chance that k of a task's samples hold an exact match."""
     matches = _by_name(episodes, lambda episode: episode.metrics, _unfinished).get("exact_match", {})
     groups = [group for group in by_group(episodes) if any(episode in matches for episode in group)]
-    if not groups or (size := len(groups[0])) < 2:
+    # In a game, a seat that does not move in every play has groups of several sizes.
+    if len(sizes := set(map(len, groups))) != 1 or (size := sizes.pop()) < 2:
         return {}
     wrong = [sum(matches.get(episode, 0) < 1 for episode in group) for group in groups]
     ks = sorted({size, *(2**n for n in range(size.bit_length()))})

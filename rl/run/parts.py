@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from optax import ScaleByAdamState as Moments
 
-from rl.state import Critic, State
+from rl.state import Critic, State, as_player, with_player
 
 
 def to_parts(state: State, with_base: bool, to_go_on: bool = True) -> dict[str, Any]:
@@ -17,30 +17,52 @@ def to_parts(state: State, with_base: bool, to_go_on: bool = True) -> dict[str, 
     if with_base:
         parts["base"] = state.policy.base
     if state.critic is not None:
-        parts["critic"] = state.critic.params
+        parts |= critic_parts(state.critic, "critic", to_go_on)
     if to_go_on:
         parts["unfinished"] = state.unfinished
         parts[_name("", state.optimizer)] = _plain(state.optimizer)
-        if state.critic is not None:
-            parts[_name("critic_", state.critic.optimizer)] = _plain(state.critic.optimizer)
+    for seat in state.players:
+        own = to_parts(as_player(state, seat), False, to_go_on)
+        parts |= {seat_prefix(seat) + name: part for name, part in own.items()}
     return {name: part for name, part in parts.items() if jax.tree.leaves(part)}
 
 
 def from_parts(like: State, step: int, parts: Mapping[str, Any]) -> State:
     """The state that some parts hold. What they leave out stays as in `like`."""
-
-    def optimizer(prefix: str, own: Any) -> Any:
-        if (stored := parts.get(_name(prefix, own))) is None:
-            return own
-        if isinstance(own, Moments):
-            return Moments(**stored)
-        leaves, structure = jax.tree.flatten(own)
-        return jax.tree.unflatten(structure, [_like(leaf, stored.get(str(n))) for n, leaf in enumerate(leaves)])
-
     policy = dataclasses.replace(like.policy, params=parts["params"], base=parts.get("base", like.policy.base))
-    critic = like.critic and Critic(parts["critic"], optimizer("critic_", like.critic.optimizer))
+    critic = like.critic and critic_from_parts(like.critic, "critic", parts)
     unfinished = parts.get("unfinished", like.unfinished)
-    return State(step, policy, optimizer("", like.optimizer), parts.get("reference"), critic, unfinished)
+    state = State(step, policy, _optimizer("", like.optimizer, parts), parts.get("reference"), critic, unfinished)
+    for seat in like.players:
+        prefix = seat_prefix(seat)
+        own = {name.removeprefix(prefix): part for name, part in parts.items() if name.startswith(prefix)}
+        state = with_player(state, seat, from_parts(as_player(like, seat), step, own))
+    return state
+
+
+def critic_parts(critic: Critic, name: str, to_go_on: bool = True) -> dict[str, Any]:
+    """The parts of any model with a scalar head."""
+    optimizer = _plain(critic.optimizer) if to_go_on else {}
+    return {name: critic.params} | ({_name(f"{name}_", critic.optimizer): optimizer} if optimizer else {})
+
+
+def critic_from_parts(like: Critic, name: str, parts: Mapping[str, Any]) -> Critic:
+    """The inverse of `critic_parts`."""
+    return Critic(parts[name], _optimizer(f"{name}_", like.optimizer, parts))
+
+
+def seat_prefix(seat: str) -> str:
+    """How the names of a seat's own parts begin."""
+    return f"seat-{seat}-"
+
+
+def _optimizer(prefix: str, like: Any, parts: Mapping[str, Any]) -> Any:
+    if (stored := parts.get(_name(prefix, like))) is None:
+        return like
+    if isinstance(like, Moments):
+        return Moments(**stored)
+    leaves, structure = jax.tree.flatten(like)
+    return jax.tree.unflatten(structure, [_like(leaf, stored.get(str(n))) for n, leaf in enumerate(leaves)])
 
 
 def _name(prefix: str, optimizer: Any) -> str:

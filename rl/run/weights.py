@@ -2,30 +2,43 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from models.huggingface import ModelFiles, load_params
 from models.transformer import Params
 from rl.policy import Policy
 from rl.run import checkpoints
+from rl.run.parts import seat_prefix
 from rl.run.workdir import load_config, locate
 from rl.settings import SCRATCH, Model
 from rl.state import free
 from rl.update.body import Body
 
 
-def trained_weights(workdir: str | os.PathLike, files: ModelFiles, body: Body) -> tuple[int, Params]:
-    """A run's newest step and its weights on the body's mesh, with any adapters merged in."""
+def trained_weights(
+    workdir: str | os.PathLike, files: ModelFiles, body: Body, seat: str | None = None
+) -> tuple[int, Params]:
+    """A run's newest step, and the weights of its policy or of a seat on the body's mesh, with adapters merged in."""
     stored = load_config(workdir)
     model = Model(**stored["model"])
     body = dataclasses.replace(body, lora_rank=model.lora_rank)
-    like = {"params": body.params} | ({"base": body.base} if model.stores_base else {})
+    part = _weights_part(stored.get("seats", {}), seat)
+    like = {part: body.params} | ({"base": body.base} if model.stores_base else {})
     step, found = checkpoints.read(locate(workdir), like)
     if model.lora_rank and not model.stores_base:
         found["base"] = load_params(files, body.model, stored["seed"])
-    return step, body.merge(found.get("base"), found["params"])
+    return step, body.merge(found.get("base"), found[part])
 
 
-def with_weights_of(policy: Policy, model: Model) -> Policy:
+def _weights_part(seats: Mapping[str, Any], seat: str | None) -> str:
+    modelled = [name for name, role in seats.items() if role in ("policy", "own", "frozen")]
+    if seat is not None and seat not in modelled:
+        raise ValueError(f"--seat={seat} is not a seat with weights. This run has {', '.join(modelled) or 'no seats'}.")
+    return "params" if seat is None or seats[seat] == "policy" else f"{seat_prefix(seat)}params"
+
+
+def with_weights_of(policy: Policy, model: Model, seat: str | None = None) -> Policy:
     """An untrained policy, with the weights of the run `model.init` in place of its own, which are freed."""
     try:
         theirs = Model(**load_config(str(model.init))["model"])
@@ -37,5 +50,5 @@ def with_weights_of(policy: Policy, model: Model) -> Policy:
             raise ValueError(f"The run in {model.init} was trained with model.{key}={was!r}, and this run has {now!r}.")
     field = "base" if model.lora_rank else "params"
     free(getattr(policy, field))
-    _, weights = trained_weights(str(model.init), policy.files, policy.body)
+    _, weights = trained_weights(str(model.init), policy.files, policy.body, seat)
     return dataclasses.replace(policy, **{field: weights})

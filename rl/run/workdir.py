@@ -111,10 +111,10 @@ class Writer:
                     ) from None
             yield
 
-    def begin(self, config: Mapping[str, Any]) -> None:
+    def begin(self, config: Mapping[str, Any], name: str = "config.json") -> None:
         """Takes the workdir over, and stores the config."""
         replace(self.path / ".owner", self._owner)
-        self._write("config.json", json.dumps({"format": FORMAT, **config}, indent=2).encode())
+        self._write(name, json.dumps({"format": FORMAT, **config}, indent=2).encode())
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Drops what was written after `step`, which will be written again. Returns the rows that stay."""

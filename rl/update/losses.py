@@ -82,6 +82,12 @@ def squared_error(outputs: Outputs, given: Given) -> PerToken:
     return 0.5 * (outputs["value"] - given["target"]) ** 2
 
 
+def logistic(outputs: Outputs, given: Given) -> PerToken:
+    """A reward model's loss: the cross-entropy of `sigmoid(value - against)` with a label from 0 to 1."""
+    logit = outputs["value"] - given["against"]
+    return jax.nn.softplus(logit) - given["label"] * logit
+
+
 BUILT_IN = {"clip": clip, "cispo": cispo, "gspo": gspo}
 
 

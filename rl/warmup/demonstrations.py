@@ -4,13 +4,15 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from random import Random
+from typing import Any
 
 from envs.protocol import Call, Suite, Task
 from envs.tools import FAULTS
 from sampling.chat import Chat
 from sampling.episode import Episode
 from sampling.rollout import demonstrate
-from sampling.settings import Request, Sampling
+from sampling.settings import Request, Sampling, Seats
+from sampling.table import demonstrate_game
 
 _log = logging.getLogger(__name__)
 
@@ -19,11 +21,15 @@ ATTEMPTS = 3
 
 
 def play_demonstrations(
-    suite: Suite, tasks: Sequence[Task], random: Random, chat: Chat, limits: Sampling
+    suite: Suite, tasks: Sequence[Task], random: Random, chat: Chat, limits: Sampling, seats: Seats | None = None
 ) -> list[Episode]:
     """An episode for each task that has a demonstration within the limits, and with no error's text to learn from."""
     assert suite.demonstrate is not None
-    episodes = [_play(Request(suite.env, task), suite.demonstrate(task, random), chat, limits) for task in tasks]
+    episodes = []
+    for task in tasks:
+        replies = suite.demonstrate(task, random)
+        draw = (random.getrandbits(64),) if seats else ()  # For the seats that functions play.
+        episodes += _play(Request(suite.env, task, draw=draw, seats=seats or {}), replies, chat, limits)
     _check_calls(episodes)
     if cut := [episode.task.id for episode in episodes if episode.end == "length"]:
         _log.warning(
@@ -33,16 +39,20 @@ def play_demonstrations(
         _log.warning("Demonstrations of %s are left out: a tool failed in them.", failed)
     played = [e for e in episodes if e.turns and e.end not in ("length", "error") and not _failed_calls(e)]
     if not played:
-        raise ValueError(f"No demonstration of a warm-up step could be played. {episodes[0].error or ''}")
+        cause = next((episode.error for episode in episodes if episode.error), "")
+        raise ValueError(f"No demonstration of a warm-up step could be played. {cause}")
     return played
 
 
-def _play(request: Request, replies: Sequence[str], chat: Chat, limits: Sampling) -> Episode:
+def _play(request: Request, replies: Any, chat: Chat, limits: Sampling) -> list[Episode]:
     for _ in range(ATTEMPTS):
-        episode = demonstrate(request, replies, chat, limits)
-        if not any(call.error in FAULTS for call in _failed_calls(episode)):
+        if request.seats:
+            episodes = demonstrate_game(request, replies, chat, limits)
+        else:
+            episodes = [demonstrate(request, replies, chat, limits)]
+        if not any(call.error in FAULTS for episode in episodes for call in _failed_calls(episode)):
             break
-    return episode
+    return episodes
 
 
 def _check_calls(episodes: Sequence[Episode]) -> None:

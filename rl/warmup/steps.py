@@ -40,7 +40,7 @@ def warm_up(
     batches = _batches(settings, suite, policy.sampler.chat)
     network = dataclasses.replace(policy.network, head=TokenHead(1.0))
     adam = make_optimizer(policy.body, policy.network.head, settings.optimizer)
-    free((state.optimizer, state.reference, state.critic))
+    free((state.optimizer, state.reference, state.critic, state.players))
     state = State(state.step, policy, adam.start(policy.params), None)
 
     def checked_batch(step: int) -> list[Scored]:
@@ -76,7 +76,7 @@ def _batches(settings: Settings, suite: Suite, chat: Chat) -> Batches:
         places = batch_places(len(suite.train), settings.seed, "warmup", step, options.examples)
         random = Random(f"{settings.seed} warmup {step}")
         tasks = [suite.train[place] for place in places]
-        return policy_sequences(play_demonstrations(suite, tasks, random, chat, settings.sampling))
+        return policy_sequences(play_demonstrations(suite, tasks, random, chat, settings.sampling, settings.seats))
 
     @functools.cache
     def examples() -> list[list[Scored]]:

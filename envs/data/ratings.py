@@ -1,0 +1,101 @@
+"""What a reward model learns from, and how a file spells it: preference pairs, or chats with labels."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from envs.data.chats import optional, read_messages, read_tools
+from envs.data.rows import Table, fold, nested, pick, read_rows
+from envs.protocol import Message
+
+Kind = Literal["pairs", "outcome", "turn"]
+
+WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+class Rated(NamedTuple):
+    """Chats that are each scored at their end: a chosen and a rejected one, a whole episode, or its turns so far.
+
+    Attributes:
+        task: What the chats are about. Those of one task fall on the same side of a split.
+        labels: One for each chat. A pair has 1 and 0.
+    """
+
+    task: str
+    kind: Kind
+    chats: Sequence[Sequence[Message]]
+    labels: Sequence[float]
+    tools: Sequence[Mapping[str, Any]] = ()
+
+
+def read_ratings(table: Table, label: str | None = None, split_by: str | None = None) -> Iterator[Rated]:
+    """Pairs from `chosen` and `rejected`, or else chats from `messages` or `completion` with the column `label`.
+
+    A `prompt` comes before any reply that lacks one. A task is the column `split_by`, or the first user message.
+    """
+    is_pairs = label is None and _has_columns(table, "chosen", "rejected")
+    label = label or "label"
+    for place, row in read_rows(table, ["chosen", "rejected"] if is_pairs else [label]):
+        kind, chats, labels = _pair(row, place) if is_pairs else _labelled(row, label, place)
+        if not chats:
+            continue
+        question = next((message["content"] for message in chats[0] if message["role"] == "user"), "")
+        task = str(pick(row, split_by, place) if split_by else question)
+        yield Rated(" ".join(fold(task).split()), kind, chats, labels, read_tools(row, place))
+
+
+def _has_columns(table: Table, *columns: str) -> bool:
+    """A fault of the file itself shows when it is read for its labels."""
+    with contextlib.suppress(ValueError):
+        for place, row in read_rows(table, columns):
+            return all(pick(row, column, place) is not None for column in columns)
+    return False
+
+
+def _pair(row: Any, place: str) -> tuple[Kind, list, list[float]]:
+    return "pairs", [_chat(row, "chosen", place), _chat(row, "rejected", place)], [1.0, 0.0]
+
+
+def _labelled(row: Any, label: str, place: str) -> tuple[Kind, list, list[float]]:
+    """A number rates the whole chat. A list has an entry for each reply, which is null where that is not rated."""
+    value = pick(row, label, place)
+    messages = _chat(row, "completion" if optional(row, "completion") else "messages", place)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value.lower().replace("none", "null"))
+    if not isinstance(value, list):
+        return "outcome", [messages], [_number(value, label, place)]
+    starts = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    if len(value) != len(starts):
+        raise ValueError(f"{place}: {label!r} has {len(value)} entries for {len(starts)} replies of the assistant.")
+    rated = [(end, own) for end, own in zip([*starts[1:], len(messages)], value, strict=True) if own is not None]
+    return "turn", [messages[:end] for end, _ in rated], [_number(own, label, place) for _, own in rated]
+
+
+def _chat(row: Any, column: str, place: str) -> list[dict[str, Any]]:
+    messages = _messages(pick(row, column, place), "assistant", column, place)
+    if messages[0]["role"] == "assistant":
+        if not (prompt := optional(row, "prompt")):
+            raise ValueError(f"{place}: {column!r} begins with a reply, and there is no `prompt` to come before it.")
+        messages = [*_messages(prompt, "user", "prompt", place), *messages]
+    if not any(message["role"] == "assistant" for message in messages):
+        raise ValueError(f"{place}: {column!r} has no reply of the assistant to rate.")
+    return messages
+
+
+def _messages(value: Any, role: str, column: str, place: str) -> list[dict[str, Any]]:
+    """A list of messages, or a text as one message of this role."""
+    if value is None or value == [] or not str(value).strip():
+        raise ValueError(f"{place}: {column!r} is empty.")
+    if column != "messages" and not isinstance(nested(value), list):
+        return [{"role": role, "content": str(value).strip()}]
+    return read_messages(value, column, place)
+
+
+def _number(value: Any, label: str, place: str) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(number := float(WORDS.get(fold(value), value))):
+            return number
+    raise ValueError(f"{place}: {label!r} is {value!r:.60}; expected a number such as 0.5, or true or false.")

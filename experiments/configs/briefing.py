@@ -1,0 +1,16 @@
+"""Two copies of SmolLM2-135M learn together: a searcher that briefs, and an answerer that sees only the brief."""
+
+from ml_collections import ConfigDict
+
+from envs.suites.briefing import briefing
+from experiments.configs import almanac
+
+
+def get_config() -> ConfigDict:
+    config = almanac.get_config()
+    config.suite = briefing
+    config.seats.update(searcher="policy", answerer="own")
+    config.sampling.max_turn_tokens = 32
+    config.warmup.update(steps=24, examples=8)
+    config.eval.update(tasks=128, sampled_tasks=0)
+    return config

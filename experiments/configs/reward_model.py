@@ -1,0 +1,15 @@
+"""SmolLM2-135M as a reward model, for `python -m experiments.reward_model`. It has no suite."""
+
+from ml_collections import ConfigDict
+
+from experiments.configs import base
+
+
+def get_config() -> ConfigDict:
+    config = base.get_config()
+    config.steps = 200
+    config.batch.update(tasks=8, group=4)
+    config.sampling.max_context = 1024
+    config.packing.update(shared=256, micro_batch=256)
+    config.optimizer.update(learning_rate=1e-4, ramp_steps=10, schedule="linear")
+    return config

@@ -1,0 +1,26 @@
+"""Two tiny models invent a language of three words. One says what it sees, and the other must understand."""
+
+from ml_collections import ConfigDict
+
+from envs.suites.games import WORDS, signalling
+from experiments.configs import base
+
+
+def get_config() -> ConfigDict:
+    config = base.get_config()
+    config.suite = signalling
+    config.seats.update(sender="policy", receiver="own")
+    config.steps = 100
+    config.credit = "reward_to_go"
+    config.model.update(name="scratch", layers=1, width=32, words=WORDS)
+    config.sampling.update(max_turns=1, max_turn_tokens=1, max_context=32, slots=64, rows=64, deterministic=True)
+    config.packing.update(shared=128, micro_batch=128)
+    config.batch.update(tasks=3, group=16)
+    # The warm-up moves at random, so staying near it keeps a word in use until it has found a meaning.
+    config.loss.kl = 0.05
+    config.optimizer.update(learning_rate=1e-3, ramp_steps=5)
+    config.warmup.update(steps=12, examples=12, learning_rate=1e-2)
+    config.eval.update(samples=128)
+    config.checkpoint.every = 0
+    config.log.update(episodes_every=50, show_every=0)
+    return config
