@@ -199,6 +199,9 @@ class Transcript:
 Reward = Callable[[Transcript], float | None]
 """A turn reward, an outcome reward or a metric."""
 
+Demonstration = Sequence[str] | Mapping[str, Sequence[str]]
+"""The replies of an example, turn by turn. In a game they go by seat."""
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -206,10 +209,10 @@ class Suite:
 
     Attributes:
         env: Makes the `Env` of one episode, or the `Game` of one play.
-        demonstrate: The replies, turn by turn, of an example for the supervised warm-up. In a game they go by seat.
+        demonstrate: Gives an example for the supervised warm-up.
     """
 
     train: Sequence[Task]
     eval: Sequence[Task]
     env: Callable[[Task], Any]
-    demonstrate: Callable[[Task, Random], Sequence[str] | Mapping[str, Sequence[str]]] | None = None
+    demonstrate: Callable[[Task, Random], Demonstration] | None = None

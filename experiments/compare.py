@@ -101,12 +101,12 @@ def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path)
     keys = arm if isinstance(arm, Mapping) else {"credit": arm}
     if "seed" in keys:
         raise ValueError(f"The arm {label!r} sets seed, which all arms share: set it in the config.")
-    own = _changed(config, {**keys, "seed": seed})
+    own = changed(config, {**keys, "seed": seed})
     settings = to_settings(own)
     # A new seed has the clip of its arm's stored ones, even where the default is now another.
     for sibling in sorted(root.glob(f"seed-*/{_folder(label)}"))[:1]:
         loss = settled(settings, runs.stored_config(sibling)).loss
-        own = _changed(own, {"loss.clip_low": loss.clip_low, "loss.clip_high": loss.clip_high})
+        own = changed(own, {"loss.clip_low": loss.clip_low, "loss.clip_high": loss.clip_high})
     return _Run(label, list(keys), own, root / f"seed-{seed}" / _folder(label), own_code.fingerprints(settings))
 
 
@@ -125,7 +125,8 @@ def _stored(root: epath.Path) -> list[summary.Run]:
         raise ValueError(f"{path} is not the results of a comparison: {error!r}.") from None
 
 
-def _changed(config: ConfigDict, keys: Mapping[str, Any]) -> ConfigDict:
+def changed(config: ConfigDict, keys: Mapping[str, Any]) -> ConfigDict:
+    """A copy of a config, with other values for some dotted keys."""
     values = config.to_dict()
     for key, value in keys.items():
         name, _, inner = key.partition(".")

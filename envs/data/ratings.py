@@ -60,7 +60,10 @@ def _pair(row: Any, place: str) -> tuple[Kind, list, list[float]]:
 
 def _labelled(row: Any, label: str, place: str) -> tuple[Kind, list, list[float]]:
     """A number rates the whole chat. A list has an entry for each reply, which is null where that is not rated."""
-    value = pick(row, label, place)
+    try:
+        value = pick(row, label, place)
+    except ValueError as error:
+        raise ValueError(f"{error} Name a column with --label, or give `chosen` and `rejected`.") from None
     messages = _chat(row, "completion" if optional(row, "completion") else "messages", place)
     if isinstance(value, str) and value.lstrip().startswith("["):
         with contextlib.suppress(ValueError):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from envs.protocol import Env, Suite, Task
+from envs.protocol import Demonstration, Env, Suite, Task
 from envs.suites.retrieval import shuffled
 
 __all__ = ["mixture"]
@@ -54,9 +54,7 @@ def _env(suites: Mapping[str, Suite], task: Task) -> Env:
     return suites[name].env(replace(task, id=id))
 
 
-def _demonstrate(
-    suites: Mapping[str, Suite], task: Task, random: Random
-) -> Sequence[str] | Mapping[str, Sequence[str]]:
+def _demonstrate(suites: Mapping[str, Suite], task: Task, random: Random) -> Demonstration:
     name, _, id = task.id.partition("/")
     demonstrate = suites[name].demonstrate
     return () if demonstrate is None else demonstrate(replace(task, id=id), random)

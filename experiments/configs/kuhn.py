@@ -10,6 +10,9 @@ def get_config() -> ConfigDict:
     config = signalling.get_config()
     config.suite = kuhn
     config.seats = {"first": "policy", "second": "policy"}
+    config.steps = 200
+    config.loss.kl = 0.04
+    config.optimizer.learning_rate = 1e-3
     config.sampling.max_turns = 2
     config.batch.update(tasks=6, group=10)
     config.eval.samples = 64

@@ -10,17 +10,18 @@ def get_config() -> ConfigDict:
     config = base.get_config()
     config.suite = signalling
     config.seats.update(sender="policy", receiver="own")
-    config.steps = 100
+    config.steps = 150
     config.credit = "reward_to_go"
-    config.model.update(name="scratch", layers=1, width=32, words=WORDS)
-    config.sampling.update(max_turns=1, max_turn_tokens=1, max_context=32, slots=64, rows=64, deterministic=True)
+    config.model.update(name="scratch", layers=1, width=64, words=WORDS)
+    config.sampling.update(max_turns=1, max_turn_tokens=1, max_context=32, slots=96, rows=96, deterministic=True)
     config.packing.update(shared=128, micro_batch=128)
-    config.batch.update(tasks=3, group=16)
+    config.batch.update(tasks=3, group=32)
     # The warm-up moves at random, so staying near it keeps a word in use until it has found a meaning.
     config.loss.kl = 0.05
-    config.optimizer.update(learning_rate=1e-3, ramp_steps=5)
-    config.warmup.update(steps=12, examples=12, learning_rate=1e-2)
-    config.eval.update(samples=128)
+    config.optimizer.update(learning_rate=2e-3, ramp_steps=5)
+    # A longer or larger warm-up teaches the model to ignore its prompt, and the two then take long to find a language.
+    config.warmup.update(steps=60, examples=3, learning_rate=1.5e-3)
+    config.eval.samples = 256
     config.checkpoint.every = 0
     config.log.update(episodes_every=50, show_every=0)
     return config

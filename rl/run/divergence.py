@@ -8,8 +8,8 @@ import numpy as np
 
 from rl.run.metrics import REPLACED, TRUE
 
-ERRORS = 3.0
-"""By how many standard errors the one must have risen, and the other fallen."""
+RISE, FALL = 3.0, 5.0
+"""In standard errors. The fall is measured from the best of many windows, which luck alone makes high."""
 
 
 class Divergences:
@@ -66,4 +66,4 @@ class _Pair:
         # A jump has twice the variance of a step, and the difference of two means has 2 / window of it.
         error = np.sqrt(self._squared_jumps / self._jumps / self._window)
         rise, fall = (self.now - self.at_best) * [1, -1]
-        return bool(rise > ERRORS * error[0] and fall > ERRORS * error[1])
+        return bool(rise > RISE * error[0] and fall > FALL * error[1])

@@ -1,6 +1,7 @@
 """Real processes that meet over loopback."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -15,7 +16,10 @@ import psutil
 import pytest
 
 from launch import local
+from rl.learned.paying import with_learned_rewards
+from rl.learned.scorer import load_scorers
 from rl.run.workdir import load_episodes, load_metrics
+from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 CONFIG = f"--config={Path(__file__).with_name('uneven.py')}"
@@ -71,10 +75,10 @@ def saved(workdir):
     return sorted(ocp.utils.checkpoint_steps(workdir / "checkpoints"))
 
 
-def first_moment(workdir):
+def first_moment(workdir, part="adam"):
     path, checkpointer = workdir / "checkpoints/1/arrays", ocp.PyTreeCheckpointer()
     on_host = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), checkpointer.metadata(path).item_metadata.tree)
-    return jax.tree.leaves(checkpointer.restore(path, restore_args=on_host)["adam"]["mu"])
+    return jax.tree.leaves(checkpointer.restore(path, restore_args=on_host)[part]["mu"])
 
 
 @pytest.mark.slow
@@ -199,3 +203,33 @@ def test_the_launcher_ends_a_process_that_waits_for_a_dead_one(start, tmp_path):
     assert job[0].wait(local.GRACE + 10) == 137
     assert "Process 1 was ended by signal 9" in job[1].read_text()
     assert not any(child.is_running() for child in children)
+
+
+@pytest.mark.slow
+def test_two_seats_on_two_hosts_give_the_episodes_and_gradients_of_one_host(start, tmp_path):
+    config, one, two = f"--config={ROOT / 'tests' / 'whispers.py'}", tmp_path / "one", tmp_path / "two"
+    ends(start("experiments.train", config, f"--workdir={one}", env={**os.environ, "JAX_NUM_CPU_DEVICES": "1"}), 0)
+    ends(launch(start, two, config), 0)
+    played = [[(e.seat, e.segments[0].tokens.tolist()) for e in load_episodes(run)] for run in (one, two)]
+    assert played[0] == played[1] and len(played[0]) == 16
+    for part in ("adam", "seat-bob-adam"):
+        assert tiny.distance(first_moment(two, part), first_moment(one, part)) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_reward_model_trains_and_pays_on_two_hosts_as_on_one(start, tmp_path):
+    rows = ({"prompt": f"Question {n}?", "chosen": "yes" * (1 + n % 3), "rejected": "no"} for n in range(12))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = "experiments.reward_model", CONFIG, f"--data={tmp_path / 'pairs.jsonl'}", "--config.steps=3"
+    ends(start(*words, f"--workdir={tmp_path / 'one'}", env={**os.environ, "JAX_NUM_CPU_DEVICES": "1"}), 0)
+    address = local.free_address()
+    together = *words, f"--workdir={tmp_path / 'two'}", f"--coordinator={address}", "--processes=2"
+    for job in [start(*together, f"--process_id={n}", env=local.environment(n, 1, address)) for n in (0, 1)]:
+        ends(job, 0)
+    one, two = (json.loads((tmp_path / name / "results.json").read_text())["predictions"] for name in ("one", "two"))
+    assert two["logit"] == pytest.approx(one["logit"], abs=1e-3)
+
+    ends(launch(start, tmp_path / "run", f"--config.reward_models.style={tmp_path / 'two'}"), 0)
+    episodes = load_episodes(tmp_path / "run")
+    again, _ = with_learned_rewards(load_scorers(tiny.settings(reward_models={"again": tmp_path / "one"})), episodes)
+    assert [e.rewards["style"] for e in again] == pytest.approx([e.rewards["again"] for e in again], abs=1e-3)
