@@ -1,4 +1,4 @@
-"""Runs a study and stores its figures. With no name, redraws docs/results.md from the stored figures."""
+"""Runs a study and stores its figures. With no name, redraws the manual's tables and plots from the stored figures."""
 
 import argparse
 import json
@@ -6,7 +6,19 @@ import re
 from pathlib import Path
 
 from experiments import cli, summary
-from experiments.studies import critic, dummy_call, horizons, length, paper, staleness
+from experiments.studies import (
+    critic,
+    dilemma,
+    dummy_call,
+    horizons,
+    learned,
+    length,
+    paper,
+    poker,
+    searches,
+    signalling,
+    staleness,
+)
 
 STUDIES = {
     "paper": paper,
@@ -15,39 +27,44 @@ STUDIES = {
     "length": length,
     "critic": critic,
     "staleness": staleness,
+    "searches": searches,
+    "learned": learned,
+    "signalling": signalling,
+    "poker": poker,
+    "dilemma": dilemma,
 }
 FIGURES = Path(__file__).with_name("figures")
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def redraw(docs: Path) -> None:
-    """Rewrites each study's plot, and its tables, which stand between two comments in results.md."""
-    page = (docs / "results.md").read_text(encoding="utf-8")
+    """Rewrites each study's plot, and its tables, which stand between two comments on one page of the manual."""
     for name, study in STUDIES.items():
         lines = (FIGURES / f"{name}.jsonl").read_text().splitlines()
         tables, figure = study.draw([json.loads(line) for line in lines])
-        before, _, after = re.split(rf"(?<=<!-- {name} -->\n)(.*)(?=<!-- /{name} -->)", page, flags=re.S)
-        page = "\n".join([before, *tables, after])
+        (page,) = (page for page in docs.glob("*.md") if f"<!-- {name} -->" in page.read_text(encoding="utf-8"))
+        marked = rf"(?<=<!-- {name} -->\n)(.*)(?=<!-- /{name} -->)"
+        before, _, after = re.split(marked, page.read_text(encoding="utf-8"), flags=re.S)
+        page.write_text("\n".join([before, *tables, after]), encoding="utf-8")
         (docs / "images" / f"{name}.png").write_bytes(summary.png(figure))
-    (docs / "results.md").write_text(page, encoding="utf-8")
 
 
 def _run() -> None:
     parser = argparse.ArgumentParser("python -m experiments.studies", description=__doc__)
     parser.add_argument("name", nargs="?", choices=STUDIES)
     parser.add_argument("--workdir", type=Path, default=Path("runs/studies"), help="resumes; change it after an edit")
-    parser.add_argument("--squad", help="SQuAD's dev-v1.1.json, for `paper`; without it, TFDS")
+    parser.add_argument("--squad", help="SQuAD's dev-v1.1.json, for `paper` and `searches`; without it, TFDS")
     flags = parser.parse_args()
     if flags.name is None:
         return redraw(DOCS)
     study = STUDIES[flags.name]
     config = study.get_config()
-    if study is paper:
+    if study in (paper, searches):
         config.data.path = flags.squad
     runs = study.run(config, flags.workdir / flags.name, study.SEEDS)
     lines = "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in runs)
     (FIGURES / f"{flags.name}.jsonl").write_text(lines)
-    print(*study.draw(runs)[0], "`python -m experiments.studies` puts these in docs/results.md.", sep="\n")
+    print(*study.draw(runs)[0], "`python -m experiments.studies` puts these in the manual.", sep="\n")
 
 
 if __name__ == "__main__":
