@@ -21,12 +21,12 @@ def answers_table(episodes: Sequence[Episode]) -> bytes:
     names = list(dict.fromkeys(name for row in scores for name in row))
     writer = csv.writer(text := io.StringIO())
     seated = ["seat"] if any(episode.seat for episode in episodes) else []
-    writer.writerow(map(_as_text, [*seated, "id", "question", "prediction", "answers", *names, "end", "error"]))
+    writer.writerow(map(as_text, [*seated, "id", "question", "prediction", "answers", *names, "end", "error"]))
     for episode, row in zip(episodes, scores, strict=True):
         task, prediction = episode.task, episode.transcript().answer or ""
         seat = [str(episode.seat)] if seated else []
         texts = *seat, task.id, task.question, prediction, json.dumps(task.answers, ensure_ascii=False)
-        writer.writerow([*map(_as_text, texts), *map(row.get, names), episode.end, _as_text(episode.error or "")])
+        writer.writerow([*map(as_text, texts), *map(row.get, names), episode.end, as_text(episode.error or "")])
     return text.getvalue().encode("utf-8-sig", errors="replace")
 
 
@@ -37,7 +37,7 @@ def _scores(episode: Episode) -> dict[str, float]:
     return metrics | rewards
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A leading apostrophe makes a spreadsheet leave a cell alone."""
     risky = _FORMULA.match(cell) or (_NUMERIC.fullmatch(cell) and not _SAFE_NUMBER.fullmatch(cell))
     return f"'{cell}" if risky else cell

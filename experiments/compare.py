@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from experiments import cli, own_code, rate_changes, runs, summary
+from experiments import cli, own_code, paired, rate_changes, runs, summary
 from experiments.arms import read_arms
 from experiments.config import to_settings
 from experiments.report import scores
@@ -46,7 +46,15 @@ class _Run:
     prints: own_code.Prints
 
 
-def compare(config: ConfigDict, credits: Mapping[str, Arm], workdir: str | os.PathLike, seeds: int = 3) -> str:
+def compare(
+    config: ConfigDict,
+    credits: Mapping[str, Arm],
+    workdir: str | os.PathLike,
+    seeds: int = 3,
+    *,
+    score: str | None = None,
+    target: float = paired.TARGET,
+) -> str:
     """Trains each arm with `seeds` seeds from `config.seed` on, in `workdir/seed-N/LABEL`. Returns `redraw`'s table.
 
     Finished runs are skipped. The arms of a seed start from one warm-up, unless their own keys would change it.
@@ -91,10 +99,10 @@ def compare(config: ConfigDict, credits: Mapping[str, Arm], workdir: str | os.Pa
             copied.rmtree()
     for run in plan:
         seed = run.config.seed
-        results[run.label, seed] = {"label": run.label, "seed": seed, "keys": run.keys, "curves": _curves(run)}
+        results[run.label, seed] = {"label": run.label, "seed": seed, "keys": run.keys, **_figures(run)}
     lines = ",\n".join(json.dumps(run, separators=(",", ":")) for run in results.values())
     replace(root / "results.json", f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n'.encode())
-    return redraw(root)
+    return redraw(root, score=score, target=target)
 
 
 def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) -> _Run:
@@ -220,15 +228,25 @@ def _copy(source: epath.Path, target: epath.Path) -> None:
         source.copy(target, overwrite=True)
 
 
-def _curves(run: _Run) -> dict[str, list]:
+def _figures(run: _Run) -> dict[str, Any]:
     rows = [row for row in load_metrics(run.path) if row["step"] <= run.config.steps]
     if not _finished(run):
         raise ValueError(f"{run.path} has no evaluation at step {run.config.steps}. The suite needs held-out tasks.")
-    return summary.curves(rows, [prefix + name for prefix in ("", *summary.SPLITS) for name in scores(rows)])
+    batch = to_settings(run.config).batch
+    return {
+        "episodes_a_step": batch.tasks * batch.group,
+        "tokens": int(sum(row.get("tokens/decode", 0) for row in rows)),
+        "curves": summary.curves(rows, [prefix + name for prefix in ("", *summary.SPLITS) for name in scores(rows)]),
+    }
 
 
-def redraw(workdir: str | os.PathLike) -> str:
-    """Writes `results.md` and `curves.png` from a comparison's `results.json` alone, and returns the Markdown."""
+def redraw(workdir: str | os.PathLike, *, score: str | None = None, target: float = paired.TARGET) -> str:
+    """Writes a comparison's tables and plots from its `results.json` alone, and returns the Markdown.
+
+    Args:
+        score: The held-out metric on which arms are compared seed by seed. By default it is exact match, or the reward.
+        target: The score at which a seed counts as solved.
+    """
     path = locate(workdir) / "results.json"
     if not path.exists():
         raise ValueError(f"{workdir} is not a finished comparison: it has no results.json.")
@@ -237,9 +255,17 @@ def redraw(workdir: str | os.PathLike) -> str:
     keys = list(dict.fromkeys(key for run in stored for key in run["curves"]))
     if not keys:
         raise ValueError(f"{path} holds no results.")
-    table = summary.table(arms, keys)
-    replace(path.with_name("results.md"), table.encode())
-    replace(path.with_name("curves.png"), summary.png(summary.plot(arms, keys)))
+    table, figure = summary.table(arms, keys), summary.plot(arms, keys)
+    files = {
+        "runs.csv": paired.runs_csv(stored, keys),
+        "curves.png": summary.png(figure),
+        "curves.pdf": summary.pdf(figure),
+    }
+    if key := paired.choose_score(keys, score):
+        table = f"{paired.table(arms, key, target)}\n{table}"
+        files["arms.csv"] = paired.arms_csv(arms, key, target)
+    for name, data in (files | {"results.md": table.encode()}).items():
+        replace(path.with_name(name), data)
     return table
 
 
@@ -258,12 +284,15 @@ def main() -> None:
         help="try each value of a config key, with the config's credit unless --credits is given; may be repeated",
     )
     parser.add_argument("--seeds", type=int, default=3, help="how many, from config.seed on")
+    parser.add_argument("--score", help="the held-out metric to compare by seed; by default exact_match, or reward")
+    parser.add_argument("--target", type=float, default=paired.TARGET, help="the score at which a seed is solved")
     parser.add_argument("--redraw", action="store_true", help="only draw the table and curves, from results.json")
     flags, config = cli.parse(parser)
     credits = "config" if flags.sweep and flags.credits is parser.get_default("credits") else flags.credits
     arms = read_arms(flags.config, config, credits, flags.sweep or ())
-    print(redraw(flags.workdir) if flags.redraw else compare(config, arms, flags.workdir, flags.seeds))
-    print(f"Wrote results.md and curves.png in {locate(flags.workdir)}")
+    draw = redraw if flags.redraw else functools.partial(compare, config, arms, seeds=flags.seeds)
+    print(draw(flags.workdir, score=flags.score, target=flags.target))
+    print(f"Wrote the tables and plots in {locate(flags.workdir)}")
 
 
 if __name__ == "__main__":

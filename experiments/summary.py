@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,7 +13,10 @@ from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
 Run = Mapping[str, Any]
-"""An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric."""
+"""An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric.
+
+It may also have `episodes_a_step`, and the `tokens` that its training sampled.
+"""
 Arms = Mapping[str, Sequence[Run]]
 
 SPLITS = {"eval/": "held out, greedy", "eval_sampled/": "held out, sampled"}
@@ -48,7 +52,17 @@ def interval(values: np.ndarray, digits: int = 3) -> str:
         return "-"
     if len(values) == 1:
         return f"{values[0]:.{digits}f}"
-    return f"{values.mean():.{digits}f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.{digits}f}"
+    return f"{values.mean():.{digits}f} ± {t_margin(values):.{digits}f}"
+
+
+def t_margin(values: np.ndarray) -> float:
+    """Half of the 95% t interval of a mean."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+
+
+def cell(label: str) -> str:
+    """A label as text in a Markdown table."""
+    return " ".join(label.split()).replace("|", "\\|").replace("<", "\\<")
 
 
 def markdown(lines: Sequence[Sequence[str]]) -> str:
@@ -64,8 +78,8 @@ def table(arms: Arms, keys: Sequence[str]) -> str:
     def line(label: str, arm: Sequence[Run], columns: Sequence[str], place: int) -> list[str]:
         found = [by_step(arm, key) for key in columns]
         step = next((steps[place] for steps, _ in found if steps), "-")
-        name = " ".join(label.split()).replace("|", "\\|").replace("<", "\\<")
-        return [name, str(len(arm)), str(step), *(interval(v[:, place]) if steps else "-" for steps, v in found)]
+        means = (interval(values[:, place]) if steps else "-" for steps, values in found)
+        return [cell(label), str(len(arm)), str(step), *means]
 
     tables = []
     for prefix, title in SPLITS.items():
@@ -121,4 +135,11 @@ def add_legend(figure: Figure, arms: Arms) -> None:
 
 def png(figure: Figure) -> bytes:
     figure.savefig(image := io.BytesIO(), format="png", dpi=100)
+    return image.getvalue()
+
+
+def pdf(figure: Figure) -> bytes:
+    """A vector plot, with the TrueType fonts that publishers ask for."""
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(image := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
     return image.getvalue()

@@ -77,6 +77,11 @@ def cross_entropy(outputs: Outputs, given: Given) -> PerToken:
     return -outputs["logp"]
 
 
+def policy_gradient(outputs: Outputs, given: Given) -> PerToken:
+    """The loss whose gradient every policy loss has at a batch's first update. The audit measures it."""
+    return -given["advantage"] * outputs["logp"]
+
+
 def squared_error(outputs: Outputs, given: Given) -> PerToken:
     """The critic's loss."""
     return 0.5 * (outputs["value"] - given["target"]) ** 2

@@ -1,9 +1,11 @@
+import csv
 import json
 import shutil
 import sys
 
 import jax
 import matplotlib.image
+import numpy as np
 import pytest
 from scipy import stats
 
@@ -56,6 +58,35 @@ def test_results_alone_redraw_the_table_and_plot(finished, tmp_path_factory):
     shutil.copy(finished / "results.json", bare)
     assert redraw(bare) == table
     assert (matplotlib.image.imread(bare / "curves.png") == matplotlib.image.imread(finished / "curves.png")).all()
+
+
+def test_arms_are_compared_seed_by_seed(tmp_path):
+    reached = {"slow": [4, 8, 6], "=quick": [2, 2, 4], "stuck": [2, None, None]}
+    stored = []
+    for label, steps in reached.items():
+        for seed, first in enumerate(steps):
+            curve = [[step, 0.1 * seed + 0.6 * (step >= (first or 99))] for step in range(0, 10, 2)]
+            figures = {"episodes_a_step": 32, "tokens": 1000, "curves": {"eval/exact_match": curve}}
+            stored.append({"label": label, "seed": seed, **figures})
+    (tmp_path / "results.json").write_text(json.dumps({"format": 1, "runs": stored[:3] + stored[:2:-1]}))
+    table = cells(redraw(tmp_path, target=0.5).partition("\n\n")[0])
+    assert table["slow"] == ["0.60 0.70 0.80", "", "3 of 3", "192", "", "1,000"]
+    assert table["=quick"][1:4] == ["0.000 ± 0.000", "3 of 3", "64"] and table["stuck"][2:5] == [
+        "1 of 3",
+        "not reached",
+        "",
+    ]
+
+    with open(tmp_path / "arms.csv", encoding="utf-8-sig") as file:
+        arms = {row["arm"]: row for row in csv.DictReader(file)}
+    ratio = np.exp(stats.ttest_rel(np.log(reached["=quick"]), np.log(reached["slow"])).confidence_interval())
+    assert [float(arms["'=quick"][f"episodes_ratio_{end}"]) for end in ("low", "high")] == pytest.approx(ratio)
+    difference = stats.ttest_rel([0.6, 0.1, 0.2], [0.6, 0.7, 0.8]).confidence_interval()
+    assert [float(arms["stuck"][f"difference_{end}"]) for end in ("low", "high")] == pytest.approx(difference)
+    assert "slow,0,4,128,0.6" in (tmp_path / "runs.csv").read_text().splitlines()
+    assert (tmp_path / "curves.pdf").read_bytes().startswith(b"%PDF")
+    with pytest.raises(ValueError, match=r"--score=em .* eval/exact_match"):
+        redraw(tmp_path, score="em")
 
 
 def test_results_of_another_config_are_not_passed_off_as_these(finished):

@@ -92,7 +92,7 @@ def test_fork_values_never_see_the_probes_that_judge_them(policy, report):
 
 def test_the_table_has_a_row_for_each_credit(report):
     lines = repr(report).splitlines()
-    assert [line.split()[0] for line in lines[1:-1]] == [*report.correlation, "(ceiling)"]
+    assert [line.split()[0] for line in lines[1:-1]] == [*report.signal, "(ceiling)"]
     assert f"{report.correlation['exact'].value:.2f}" in lines[1]
 
 

@@ -1,0 +1,124 @@
+"""Compares arms seed by seed on one held-out score, and writes a comparison's figures as CSV."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from experiments.answers import as_text
+from experiments.summary import SPLITS, Arms, Run, cell, interval, markdown, t_margin
+
+TARGET = 0.9
+
+
+def choose_score(keys: Sequence[str], score: str | None) -> str | None:
+    """The key of a held-out score, greedy if there is one. By default it is exact match, or else the reward."""
+    held_out = [key for key in keys if key.startswith(tuple(SPLITS))]
+    wanted = (prefix + name for name in ([score] if score else ["exact_match", "reward"]) for prefix in ("", *SPLITS))
+    found = next((key for key in wanted if key in held_out), None)
+    if score and found is None:
+        raise ValueError(f"--score={score} is not a held-out score of this comparison: {', '.join(held_out)}.")
+    return found
+
+
+def last(run: Run, key: str) -> float:
+    """A run's last value of a metric, or NaN."""
+    *_, (_, value) = [(0, None), *run["curves"].get(key, ())]
+    return math.nan if value is None else value
+
+
+def episodes_needed(run: Run, key: str, target: float) -> float:
+    """The episodes that a run had trained on at its first evaluation with this score. Infinite if it had none."""
+    reached = (step for step, value in run["curves"].get(key, ()) if value is not None and value >= target)
+    return next(reached, math.inf) * run.get("episodes_a_step", math.nan)
+
+
+def compared(arms: Arms, key: str, target: float) -> list[dict[str, Any]]:
+    """Each arm's figures. Its differences and ratios are against the first arm, over the seeds that both have."""
+    baseline, rows = {run["seed"]: run for run in next(iter(arms.values()))}, []
+    for label, arm in arms.items():
+        pairs = [(run, baseline[run["seed"]]) for run in arm if baseline.get(run["seed"], run) is not run]
+        needed = np.array([[episodes_needed(run, key, target) for run in pair] for pair in pairs]).reshape(-1, 2)
+        comparable = np.isfinite(needed).all() and needed.all()
+        rows.append(
+            {
+                "label": label,
+                "scores": np.array([last(run, key) for run in arm]),
+                "differences": np.array([last(own, key) - last(other, key) for own, other in pairs]),
+                "needed": float(np.median([episodes_needed(run, key, target) for run in arm])),
+                # A seed that never gets there has no ratio, and leaving it out would flatter its arm.
+                "log_ratios": np.log(needed[:, 0] / needed[:, 1]) if comparable else np.array([]),
+                "tokens": float(np.mean([run.get("tokens", math.nan) for run in arm])),
+            }
+        )
+    return rows
+
+
+def table(arms: Arms, key: str, target: float) -> str:
+    """`compared`, as Markdown."""
+    first = cell(next(iter(arms)))
+    lines = [[cell(key), "by seed", f"over {first}", f"seeds at {target:g}", "episodes needed", "ratio", "tokens"]]
+    for row in compared(arms, key, target):
+        scores, ratio = row["scores"], np.exp(_bounds(row["log_ratios"]))
+        lines.append(
+            [
+                cell(row["label"]),
+                " ".join(f"{score:.2f}" for score in scores),
+                interval(row["differences"]) if len(row["differences"]) else "",
+                f"{np.sum(scores >= target)} of {len(scores)}",
+                "not reached" if row["needed"] == math.inf else _count(row["needed"]),
+                "{:.2f} ({:.2f} to {:.2f})".format(*ratio) if np.isfinite(ratio).all() else "",
+                _count(row["tokens"]),
+            ]
+        )
+    note = "Differences and ratios are paired by seed, with 95% t intervals. Episodes needed is a median over seeds.\n"
+    return f"{markdown(lines)}\n{note}"
+
+
+def arms_csv(arms: Arms, key: str, target: float) -> bytes:
+    """`compared`, with a row for each arm."""
+    bounded = (name + end for name in ("mean", "difference", "episodes_ratio") for end in ("", "_low", "_high"))
+    lines: list[list] = [["arm", "score", "seeds", *bounded, "target", "share_solved", "median_episodes", "tokens"]]
+    for row in compared(arms, key, target):
+        scores = row["scores"]
+        figures = *_bounds(scores), *_bounds(row["differences"]), *np.exp(_bounds(row["log_ratios"]))
+        solved = np.mean(scores >= target)
+        lines.append([row["label"], key, len(scores), *figures, target, solved, row["needed"], row["tokens"]])
+    return _csv(lines)
+
+
+def runs_csv(runs: Sequence[Run], keys: Sequence[str]) -> bytes:
+    """Every curve, with a row for each arm, seed and step."""
+    lines: list[list] = [["arm", "seed", "step", "episodes", *keys]]
+    for run in runs:
+        curves = [dict(run["curves"].get(key, ())) for key in keys]
+        for step in sorted({step for curve in curves for step in curve}):
+            episodes = step * run.get("episodes_a_step", math.nan)
+            lines.append([run["label"], run["seed"], step, episodes, *(curve.get(step) for curve in curves)])
+    return _csv(lines)
+
+
+def _bounds(values: np.ndarray) -> np.ndarray:
+    """The mean, and the ends of its 95% t interval. What there are too few values for is NaN."""
+    if len(values) < 2:
+        return np.array([values[0] if len(values) else math.nan, math.nan, math.nan])
+    return values.mean() + np.array([0, -1, 1]) * t_margin(values)
+
+
+def _count(number: float) -> str:
+    return "-" if math.isnan(number) else f"{number:,.0f}"
+
+
+def _csv(lines: Iterable[Sequence[Any]]) -> bytes:
+    """A number that is missing or infinite is an empty cell."""
+
+    def written(value: Any) -> str:
+        if isinstance(value, str):
+            return as_text(value)
+        return f"{value:.10g}" if value is not None and math.isfinite(value) else ""
+
+    csv.writer(text := io.StringIO()).writerows(map(written, line) for line in lines)
+    return text.getvalue().encode("utf-8-sig")
