@@ -41,7 +41,7 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
     `scorers` are the bodies of the config's reward models.
     """
     learner, layers = Learner.of(settings, body), body.model.architecture.layers
-    state, size = learner.shapes(), body.packer.micro_batch
+    state, size = learner.shapes, body.packer.micro_batch
     optimizer = per_chip(state["optimizer"])
     if settings.warmup.steps:  # It runs under AdamW, whatever the optimiser of RL.
         optimizer = max(optimizer, 2 * per_chip(body.params))

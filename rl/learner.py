@@ -1,6 +1,7 @@
 """How a state learns: the loss, the optimisers and their rates, as the settings give them. It holds no weights."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,10 +62,11 @@ class Learner:
         players = {name: Player(_copy(policy.params)) for name in self.settings.seats_played_by("frozen")}
         for name in self.settings.seats_played_by("own"):
             players[name] = self._new_player(policy, _copy(policy.params))
-        shape = self.shapes()["unfinished"]
+        shape = self.shapes["unfinished"]
         unfinished = None if shape is None else _put(np.full(shape.shape, -1, np.int32), shape)
         return State(0, policy, shared.optimizer, shared.reference, shared.critic, unfinished, players)
 
+    @functools.cached_property
     def shapes(self) -> dict[str, Any]:
         """The shapes of a state's arrays, by what they are. A part that the run lacks is None."""
         body, has_critic = self.optimizer.body, self.settings.critic.level is not None
@@ -88,7 +90,7 @@ class Learner:
         if not isinstance(state.step, int):
             raise ValueError(f"The state's step is {state.step}. Set one with dataclasses.replace(state, step=N).")
         arrays = vars(state) | vars(state.policy)
-        moved = {name: _put(arrays[name], shapes) for name, shapes in self.shapes().items()}
+        moved = {name: _put(arrays[name], shapes) for name, shapes in self.shapes.items()}
         policy = dataclasses.replace(state.policy, params=moved.pop("params"), base=moved.pop("base"))
         return dataclasses.replace(state, policy=policy, **moved)
 

@@ -106,7 +106,8 @@ class Episode:
 
     def policy_tokens(self, field: str) -> np.ndarray:
         """A field of `Segment` at the policy tokens, over all segments."""
-        parts = [getattr(segment, field)[segment.source == Source.POLICY] for segment in self.segments]
+        policy = int(Source.POLICY)  # NumPy takes several times as long to compare with an enum.
+        parts = [getattr(segment, field)[segment.source == policy] for segment in self.segments]
         return np.concatenate(parts or [np.zeros(0, np.int32)])
 
     def annotated(self, name: str, per: Literal["episode", "turn", "boundary", "token"], values: Any) -> "Episode":

@@ -78,6 +78,7 @@ class Lockstep:
         self.each_device = NamedSharding(layout.model.mesh, spec("devices"))
         self.players = itertools.cycle(sorted(weights))
         self.player = min(weights)
+        self.is_only_host = len(self.devices) == layout.model.mesh.size
         self.pool = programs["empty pool"]()
         self.stops = {number: stop_table(device, None) for number, device in self.devices.items()}
 
@@ -127,7 +128,7 @@ class Lockstep:
         replicas = self.replicas.values() if goal.groups else ()
         live = {rollout.request.group for replica in replicas for rollout in replica.unfinished()}
         numbers = [*own, *(group in live for group in goal.groups)]
-        if len(self.devices) < self.layout.model.mesh.size:
+        if not self.is_only_host:
             numbers = from_all_hosts(np.array(numbers, np.int32)).max(0).tolist()
         flags = zip(goal.groups, numbers[len(own) :], strict=True)
         return Needs(*numbers[: len(own)]), {group for group, is_live in flags if not is_live}
@@ -165,10 +166,12 @@ class Lockstep:
     def _inputs(self, batch: Callable[[Replica], Any], padding: Any) -> Any:
         """Each replica's `batch` on its first device, and padding on the others."""
         batches = [batch(self.replicas[number]) if number in self.replicas else padding for number in self.devices]
-        return jax.tree.map(lambda *arrays: self._place([array[None] for array in arrays]), *batches)
+        if self.is_only_host:  # A program places host arrays itself, in a tenth of the time.
+            return jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
+        devices = list(self.devices.values())
+        return jax.tree.map(lambda *arrays: self._place(jax.device_put([a[None] for a in arrays], devices)), *batches)
 
     def _place(self, shards: list) -> jax.Array:
-        """The input of a program, from an array [1, ...] for each of this host's devices."""
+        """The input of a program, from an array [1, ...] on each of this host's devices."""
         shape = self.layout.model.mesh.size, *shards[0].shape[1:]
-        shards = jax.device_put(shards, list(self.devices.values()))
         return jax.make_array_from_single_device_arrays(shape, self.each_device, shards)

@@ -2,12 +2,16 @@
 
 import contextlib
 import ctypes
+import functools
 import resource
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 MIB = 2**20
+SMALL = 2048 * MIB
+"""A process that never held more has little to return, and its steps are too short to pay for trying."""
 
 
 def peak_bytes() -> int:
@@ -17,7 +21,8 @@ def peak_bytes() -> int:
 
 def release_memory() -> None:
     """Returns freed arrays to the system. glibc keeps them in the pool of each thread, and so gains gigabytes."""
-    _call("malloc_trim", 0)
+    if peak_bytes() > SMALL:
+        _call("malloc_trim", 0)
 
 
 @contextlib.contextmanager
@@ -36,5 +41,10 @@ def reusing_memory() -> Iterator[None]:
 
 
 def _call(name: str, *args: int) -> None:
-    if (function := getattr(ctypes.CDLL(None), name, None)) is not None:
+    if (function := _libc_function(name)) is not None:
         function(*args)
+
+
+@functools.cache
+def _libc_function(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None)
