@@ -8,6 +8,7 @@ from pathlib import Path
 from experiments import cli, summary
 from experiments.studies import (
     critic,
+    dials,
     dilemma,
     dummy_call,
     horizons,
@@ -21,8 +22,9 @@ from experiments.studies import (
 )
 
 STUDIES = {
-    "paper": paper,
     "horizons": horizons,
+    "dials": dials,
+    "paper": paper,
     "dummy_call": dummy_call,
     "length": length,
     "critic": critic,

@@ -1,0 +1,176 @@
+"""What the studies of `cues` share: each credit races to a score, at a learning rate that was tuned for it.
+
+A step samples the same number of tokens under every credit, so fewer episodes are fewer tokens too.
+"""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from envs import Reply
+from experiments import runs, summary
+from experiments.compare import changed
+from experiments.configs import cues
+from rl import State, Trainer
+from rl.credit import Group, mt_grpo, reward_to_go
+from rl.run.workdir import locate, replace
+from sampling.episode import Episode
+from sampling.rollout import demonstrate
+from sampling.settings import Request
+
+TARGET = 0.9
+"""The chance of the correct move at which a run is solved. It starts near 0.5."""
+SCORED_TURNS = 64
+FIRST_RATE = 2e-3
+TUNING_SEEDS = (1000, 1001, 1002)
+BASELINE = "grpo_mr"
+
+
+def shuffled_turns(group: Group, advantage: jax.Array) -> jax.Array:
+    """`mt_grpo`'s credit, dealt out at random among each episode's turns. The group's log-probs are the seed."""
+    key = jax.random.key(jax.lax.bitcast_convert_type(jnp.sum(jnp.asarray(group.logp)), jnp.uint32))
+    places = jnp.where(group.turn_mask(), jax.random.uniform(key, group.turn_mask().shape), 2)
+    return jnp.take_along_axis(mt_grpo().turn(group, advantage), jnp.argsort(places, axis=1), axis=1)
+
+
+CREDITS: Mapping[str, Mapping[str, Any]] = {
+    "grpo_mr": {"credit": "grpo_mr"},
+    "grpo_separate": {"credit": "grpo_separate"},
+    "shuffled": {"credit": mt_grpo().replace(turn=shuffled_turns)},
+    "mt_grpo": {"credit": "mt_grpo"},
+    "reward_to_go": {"credit": "reward_to_go"},
+    "gigpo": {"credit": "gigpo"},
+    "mt_ppo": {"credit": "mt_ppo", "critic.level": "turn", "critic.learning_rate": 3e-2, "critic.updates": 2},
+    "own_reward": {"credit": reward_to_go(gamma=0)},
+}
+
+
+def get_config() -> ConfigDict:
+    config = cues.get_config()
+    config.steps = 150
+    return config
+
+
+class Races:
+    """Runs races, and keeps each result in a folder, so that studies resume and share them."""
+
+    def __init__(self, config: ConfigDict, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self.start = functools.cache(self._warm_up)
+
+    def of_every_credit(self, dials: Mapping[str, Any], seeds: int) -> list[dict]:
+        """A record for each credit and seed on one task. An unsolved run counts with all the episodes that it had."""
+        found = []
+        for label in CREDITS:
+            rate = self._tuned_rate(dials, label)
+            for seed in range(self._config.seed, self._config.seed + seeds):
+                result = self._result(dials, label, rate, seed, "test")
+                found.append({"label": label, "seed": seed, "dials": dict(dials), "rate": rate, **result})
+        return found
+
+    def config(self, dials: Mapping[str, Any], keys: Mapping[str, Any]) -> ConfigDict:
+        return changed(self._config, {f"data.{name}": value for name, value in dials.items()} | dict(keys))
+
+    def _warm_up(self, seed: int, critic: str | None = None) -> State:
+        """A seed's state at step 0. It is the same for every task, so it is shown the longest."""
+        trainer, state = runs.load(self.config({"horizon": 32}, {"seed": seed, "critic.level": critic}))
+        *_, (state, _) = trainer.warm_up(state)
+        return jax.device_get(state)
+
+    def _tuned_rate(self, dials: Mapping[str, Any], label: str) -> float:
+        """Doubles or halves the rate for as long as the tuning seeds then need fewer episodes."""
+
+        def cost(rate: float) -> float:
+            return sum(math.log(self._result(dials, label, rate, seed, "dev")["episodes"]) for seed in TUNING_SEEDS)
+
+        rate = FIRST_RATE
+        for factor in (2, 0.5):
+            while cost(rate * factor) < cost(rate):
+                rate *= factor
+        return rate
+
+    def _result(self, dials: Mapping[str, Any], label: str, rate: float, seed: int, split: str) -> dict[str, Any]:
+        task = ",".join(f"{name}={value}" for name, value in dials.items())
+        stored = locate(self._folder / task / f"{label}-{rate:g}-{split}-{seed}.json")
+        if not stored.exists():
+            keys = {**CREDITS[label], "optimizer.learning_rate": rate, "seed": seed, "data.split": split}
+            config = self.config(dials, keys)
+            result = race(config, self.start(seed, config.critic.level))
+            print(f"{task}  {stored.stem}  {result}", flush=True)
+            replace(stored, json.dumps(result).encode())
+        return json.loads(stored.read_bytes())
+
+
+def race(config: ConfigDict, start: State) -> dict[str, Any]:
+    """Trains until the chance of the correct move on held-out turns is `TARGET`. It interpolates the last step."""
+    trainer, _ = runs.load(config)
+    state, best_play = jax.tree.map(jnp.array, start), _best_play(trainer, start)
+    step_times = []
+
+    def score() -> float:
+        return float(np.exp(np.concatenate(state.policy.logp(best_play))).mean())
+
+    before = now = score()
+    while state.step < config.steps and now < TARGET:
+        began = time.process_time()
+        state, _, _ = trainer.step(state)
+        step_times.append(time.process_time() - began)
+        before, now = now, score()
+    overshoot = (now - TARGET) / (now - before) if now >= TARGET else 0
+    episodes = (state.step - overshoot) * config.batch.tasks * config.batch.group
+    seconds = state.step * float(np.median(step_times))  # The median leaves compiling out.
+    return {"episodes": round(episodes, 1), "solved": now >= TARGET, "seconds": round(seconds, 2)}
+
+
+def _best_play(trainer: Trainer, state: State) -> list[Episode]:
+    """The best policy's episodes of some held-out tasks."""
+    suite, sampler, horizon = trainer.suite, state.policy.sampler, trainer.settings.data["horizon"]
+    episodes = []
+    for task in suite.eval[: math.ceil(SCORED_TURNS / horizon)]:
+        drill, moves = suite.env(task), []
+        for _ in range(horizon):
+            moves.append(drill.best_move())
+            drill.step(Reply(moves[-1]), str)
+        episodes.append(demonstrate(Request(suite.env, task), moves, sampler.chat, sampler.settings))
+    return episodes
+
+
+def by_task(found: Sequence[summary.Run], tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, list[summary.Run]]:
+    return {name: [run for run in found if run["dials"] == dials] for name, dials in tasks.items()}
+
+
+def log_episodes(arm: Sequence[summary.Run]) -> np.ndarray:
+    return np.log([run["episodes"] for run in arm])
+
+
+def geometric(logs: np.ndarray) -> np.ndarray:
+    """A geometric mean over seeds, and the ends of its 95% t interval."""
+    return np.exp(logs.mean() + np.array([0, -1, 1]) * summary.t_margin(logs))
+
+
+def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:
+    """For each credit and task, the episodes needed, and how many times fewer those are than the baseline's."""
+    columns = [summary.by_label(found) for found in tasks.values()]
+    needed, faster = [["Episodes needed", *tasks]], [[f"Times faster than `{BASELINE}`", *tasks]]
+    for label in columns[0]:
+        needed.append([label, *(_needed(arms[label]) for arms in columns)])
+        if label != BASELINE:
+            leads = (geometric(log_episodes(arms[BASELINE]) - log_episodes(arms[label])) for arms in columns)
+            faster.append([label, *("{:.2f} ({:.2f}–{:.2f})".format(*lead) for lead in leads)])
+    return [summary.markdown(needed), summary.markdown(faster)]
+
+
+def _needed(arm: Sequence[summary.Run]) -> str:
+    unsolved = sum(not run["solved"] for run in arm)
+    if unsolved == len(arm):
+        return "never"
+    return f"{geometric(log_episodes(arm))[0]:.0f}" + (f" ({unsolved} unsolved)" if unsolved else "")
