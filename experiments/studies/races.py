@@ -165,7 +165,7 @@ def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:
         needed.append([label, *(_needed(arms[label]) for arms in columns)])
         if label != BASELINE:
             leads = (geometric(log_episodes(arms[BASELINE]) - log_episodes(arms[label])) for arms in columns)
-            faster.append([label, *("{:.2f} ({:.2f}–{:.2f})".format(*lead) for lead in leads)])
+            faster.append([label, *("{:.2f} ({:.2f} to {:.2f})".format(*lead) for lead in leads)])
     return [summary.markdown(needed), summary.markdown(faster)]
 
 
