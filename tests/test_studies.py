@@ -1,13 +1,14 @@
-"""The studies' tasks and arms, and that docs/results.md holds what their stored figures say."""
+"""The studies' tasks and arms, and that the manual holds what their stored figures say."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from envs import Reply
-from experiments.studies import dummy_call, length
+from experiments.studies import dials, dummy_call, horizons, length, prediction, races
 from experiments.studies.__main__ import FIGURES, STUDIES, redraw
 from experiments.studies.arms import paying
 from rl.credit import Group, check_credit, mt_grpo
@@ -15,14 +16,17 @@ from rl.credit import Group, check_credit, mt_grpo
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_results_page_is_what_the_stored_figures_give(tmp_path):
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+def pages(folder):
+    return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.md")}
+
+
+def test_the_manual_is_what_the_stored_figures_give(tmp_path):
     (tmp_path / "images").mkdir()
-    stale = page.replace("| mt_grpo", "| stale")
-    assert stale != page
-    (tmp_path / "results.md").write_text(stale, encoding="utf-8")
+    for name, page in pages(ROOT / "docs").items():
+        (tmp_path / name).write_text(re.sub(r"(<!-- \w+ -->\n)", r"\1stale\n", page), encoding="utf-8")
+    assert pages(tmp_path) != pages(ROOT / "docs")
     redraw(tmp_path)
-    assert (tmp_path / "results.md").read_text(encoding="utf-8") == page
+    assert pages(tmp_path) == pages(ROOT / "docs")
     assert {path.stem for path in tmp_path.glob("images/*.png")} == set(STUDIES)
 
 
@@ -30,7 +34,7 @@ def test_the_results_page_is_what_the_stored_figures_give(tmp_path):
 def test_no_arm_or_seed_is_left_out(name):
     study = STUDIES[name]
     runs = map(json.loads, (FIGURES / f"{name}.jsonl").read_text().splitlines())
-    planned = [(label, seed) for label in study.ARMS for seed in range(study.SEEDS)] * len(getattr(study, "HOPS", [1]))
+    planned = [(label, seed) for label in study.ARMS for seed in range(study.SEEDS)] * len(getattr(study, "TASKS", [1]))
     assert sorted((run["label"], run["seed"]) for run in runs) == sorted(planned)
 
 
@@ -59,11 +63,48 @@ def test_no_held_out_question_or_unseen_target_is_trained_on():
     assert held - train == set(length.UNSEEN)
 
 
+def test_the_control_deals_each_episodes_own_credit_to_other_turns():
+    random = np.random.default_rng(0)
+    turn = np.where(np.arange(8) < np.array([[8], [8], [5], [8]]), np.arange(8), -1)
+    rewards = {"paid": random.normal(size=(4, 8)) * (turn >= 0)}
+    group = Group(turn, rewards, {"paid": random.normal(size=4)}, logp=-random.random((4, 8)))
+    shuffled, plain = races.CREDITS["shuffled"]["credit"](group), mt_grpo()(group)
+    np.testing.assert_allclose(np.sort(shuffled), np.sort(plain), rtol=1e-6)
+    assert np.mean(np.isclose(shuffled, plain)[turn >= 0]) < 0.4
+
+
+def test_the_rate_is_tuned_on_other_seeds_and_tasks_than_those_reported(tmp_path, monkeypatch):
+    def race(config, start):
+        best = 8e-3 if config.data.split == "dev" and config.seed in races.TUNING_SEEDS else 1e-3
+        return {"episodes": 10 + abs(np.log(config.optimizer.learning_rate / best))}
+
+    monkeypatch.setattr(races, "race", race)
+    monkeypatch.setattr(races.Races, "_warm_up", lambda *_: None)
+    found = races.Races(races.get_config(), tmp_path).of_every_credit({"horizon": 2}, seeds=2)
+    assert {(run["rate"], run["seed"]) for run in found} == {(8e-3, 0), (8e-3, 1)}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["horizons", "dummy_call", "length", "critic", "staleness"])
-def test_a_study_runs_from_its_config_to_its_table(name, tmp_path, monkeypatch):
+def test_the_races_run_and_an_audit_sees_that_own_rewards_fail_when_they_are_late(tmp_path, monkeypatch):
+    tasks = {"4 turns": {"horizon": 4}, "late": {"horizon": 4, "delay": 4, "bait": 0.25}}
+    monkeypatch.setattr(races, "TUNING_SEEDS", ())
+    monkeypatch.setattr(races, "CREDITS", {name: races.CREDITS[name] for name in ("grpo_mr", "own_reward")})
+    monkeypatch.setattr(prediction, "ARMS", {name: prediction.ARMS[name] for name in races.CREDITS})
+    monkeypatch.setattr(prediction, "TASKS", tasks)
+    for study in (horizons, dials):
+        monkeypatch.setattr(study, "SEEDS", 2)
+    config = prediction.get_config()
+    config.mesh.fsdp = 1
+    found = races.by_task(prediction.run(config, tmp_path / "prediction", seeds=1), tasks)
+    (whole, own), (late_whole, late_own) = found.values()
+    assert own["episodes"] < whole["episodes"] and own["signal"] > whole["signal"]
+    assert late_own["episodes"] > late_whole["episodes"] and late_own["signal"] < late_whole["signal"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dummy_call", "length", "critic", "staleness"])
+def test_a_study_runs_from_its_config_to_its_table(name, tmp_path):
     study = STUDIES[name]
-    monkeypatch.setattr(study, "HOPS", (1, 2), raising=False)
     config = study.get_config()
     config.update({"steps": 1, "warmup": {"steps": 30}, "eval": {"tasks": 64}, "mesh": {"fsdp": 1}})
     runs = json.loads(json.dumps(study.run(config, tmp_path, seeds=1)))

@@ -16,6 +16,7 @@ from experiments.studies import (
     length,
     paper,
     poker,
+    prediction,
     searches,
     signalling,
     staleness,
@@ -24,6 +25,7 @@ from experiments.studies import (
 STUDIES = {
     "horizons": horizons,
     "dials": dials,
+    "prediction": prediction,
     "paper": paper,
     "dummy_call": dummy_call,
     "length": length,

@@ -20,6 +20,8 @@ from envs.suites.retrieval import split_tasks
 from experiments import summary
 from experiments.configs import lab
 from experiments.studies.arms import paying, train
+from rl.run.alarms import Alarms
+from rl.run.metrics import kind
 from sampling import Episode
 
 SEEDS = 5
@@ -33,7 +35,7 @@ COLOURS = ("red", "blue", "green", "teal", "pink", "grey", "gold", "tan")
 QUESTION = "Colour of {} today"
 REPAINTED = 0.1
 SCORES = ("tool_use", "retrieval_hit", "exact_match")
-SIGNALS = ("same_call", "repeated_calls", "malformed", "no_action")
+SIGNALS = ("blind_calls", "same_call", "repeated_calls", "malformed", "no_action")
 
 
 def boxes(split: str = "test") -> Suite:
@@ -77,15 +79,25 @@ def get_config() -> ConfigDict:
     config.sampling.update(max_turns=2, max_context=48)
     config.warmup.update(steps=150, examples=32)
     config.eval.update(every=0, tasks=64, sampled_tasks=0)
+    config.log.episodes_every = 1
     return config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
     runs = train(config, ARMS, workdir, seeds, [*SCORES, *SIGNALS])
     for found in runs:
-        episodes = rl.load_episodes(workdir / f"seed-{found['seed']}" / found["label"], config.steps, "eval")
+        path = workdir / f"seed-{found['seed']}" / found["label"]
+        episodes = rl.load_episodes(path, config.steps, "eval")
         found["habit"] = Counter(map(_opening, episodes)).most_common(1)[0][0]
+        found["warned"] = _has_warned(path)
     return runs
+
+
+def _has_warned(workdir: Path) -> bool:
+    """Whether a run warned of dummy calls at any step."""
+    rows = [row for row in rl.load_metrics(workdir) if kind(row) == "train"]
+    steps = range(1, len(rows) + 1)
+    return any(Alarms("float32", rows[:step]).dummy_calls(rl.load_episodes(workdir, step)) for step in steps)
 
 
 def _opening(episode: Episode) -> str:
@@ -100,12 +112,13 @@ def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     """Figures are those of training: with eight questions, nothing can be held out."""
     arms = summary.by_label(runs)
     doing = [["Paid", "Calls", "Calls in vain", "Exact match", "Greedily it mostly (seeds)"]]
-    signals = [["Paid", *(f"`{name}`" for name in SIGNALS)]]
+    signals = [["Paid", *(f"`{name}`" for name in SIGNALS), "Warned"]]
     stages = [("step 1", arms["no_pay"], slice(0, 1)), *((*pair, slice(-5, None)) for pair in arms.items())]
     for label, arm, steps in stages:
         calls, hits, right, *signs = (summary.by_step(arm, name)[1][:, steps].mean(1) for name in (*SCORES, *SIGNALS))
         habits = Counter(run["habit"] for run in arms.get(label, ())).most_common()
         cells = [summary.interval(values, 2) for values in (calls, calls - hits, right)]
         doing.append([label, *cells, ", ".join(f"{habit} ({count})" for habit, count in habits)])
-        signals.append([label, *(summary.interval(values, 2) for values in signs)])
-    return [summary.markdown(doing), summary.markdown(signals)], summary.plot(arms, [*SCORES, "same_call"])
+        warned = f"{sum(run['warned'] for run in arm)} of {len(arm)}" if label in arms else ""
+        signals.append([label, *(summary.interval(values, 2) for values in signs), warned])
+    return [summary.markdown(doing), summary.markdown(signals)], summary.plot(arms, [*SCORES, "blind_calls"])

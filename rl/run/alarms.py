@@ -38,7 +38,7 @@ class Alarms:
     def check(self, row: Logged, episodes: Sequence[Episode]) -> None:
         """Takes a step's row. Gives each warning when its cause appears, and stops a run that cannot learn."""
         self._add(row)
-        current = {**dict.fromkeys(self.warnings(), ""), **broken_tools(episodes), **self._dummy_call(episodes)}
+        current = {**dict.fromkeys(self.warnings(), ""), **broken_tools(episodes), **self.dummy_calls(episodes)}
         current |= self._divergences.warnings()
         for warning, detail in current.items():
             if warning not in self._warned:
@@ -98,7 +98,7 @@ class Alarms:
                 "Unless the task is solved, lower optimizer.learning_rate or set loss.kl."
             )
 
-    def _dummy_call(self, episodes: Sequence[Episode]) -> dict[str, str]:
+    def dummy_calls(self, episodes: Sequence[Episode]) -> dict[str, str]:
         """Tasks may share honest calls, so the sign is a paid first call that owes nothing to the question."""
         if min(self._mean("blind_calls"), self._mean("tool_use")) < BLIND:
             return {}
