@@ -11,8 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-LONG = re.compile(r"experiments\.benchmark|launch\.(tpu|preflight)|envs\.wikipedia|--config=(?!smoke|lab)|\.studies")
-"""Samples that need a cloud, a download or more than a few minutes. test_studies.py runs the studies, cut short."""
+LONG = re.compile(r"\.(benchmark|wikipedia|studies)|launch\.(tpu|preflight)|--config=(?!smoke|lab|cues)|# ask\.py")
+"""Samples that need a cloud, a download or more than a few minutes. test_studies.py and test_tutorial.py run some."""
 
 
 def blocks(page, language):

@@ -52,7 +52,7 @@ def test_bad_input_gets_a_line_and_no_traceback(tmp_path):
 
 @pytest.mark.slow
 def test_the_guides_own_environment_trains_from_outside_the_checkout(tmp_path):
-    source = re.search(r"```python\n(# orders\.py\n.*?)```", (ROOT / "docs/getting-started.md").read_text(), re.S)[1]
+    source = re.search(r"```python\n(# orders\.py\n.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)[1]
     assert len(source.splitlines()) <= 40
     (tmp_path / "orders.py").write_text(source)
     tiny_model = "model.name=scratch", "model.layers=1", "steps=1", "warmup.steps=2", "sampling.slots=8"
