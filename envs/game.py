@@ -32,6 +32,8 @@ class Cue:
     def __post_init__(self) -> None:
         if self.seat is not None and not isinstance(self.prompt, Prompt):
             raise ValueError(f"The cue for {self.seat!r} has the prompt {self.prompt!r:.60}; expected an envs.Prompt.")
+        if self.seat is None and self.prompt is not None:
+            raise ValueError("This cue has a prompt and no seat to show it to. To end the play, give neither.")
         if not all(isinstance(paid, Mapping) for paid in self.rewards.values()):
             raise ValueError(f"Cue.rewards is {self.rewards!r:.80}; expected {{seat: {{name: number}}}}.")
 

@@ -20,7 +20,7 @@ from rl.order import batch_places
 from rl.overlap import Overlap, lag_metrics
 from rl.policy import Policy, play
 from rl.run import hosts
-from rl.run.metrics import LARGE_GAP, Metrics, spending, summarise
+from rl.run.metrics import LARGE_GAP, Metrics, largest_gap, spending, summarise
 from rl.seats import for_each_player, within_seats
 from rl.settings import Settings
 from rl.state import State
@@ -102,7 +102,7 @@ class Trainer:
         state = self._learner.placed(state)
         episodes, _ = self._learner.with_values(state, episodes)
         state, metrics, _ = self._learner.update(state, episodes, advantages)
-        if (gap := metrics.get("logp_gap", 0)) > LARGE_GAP[self.settings.model.dtype]:
+        if (gap := largest_gap(metrics)) > LARGE_GAP[self.settings.model.dtype]:
             _log.warning("logp_gap is %.2g: other weights sampled these episodes, so the gradient is biased.", gap)
         return state, metrics
 

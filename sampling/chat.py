@@ -103,11 +103,10 @@ class Chat:
             raise ValueError("The chat template does not write this reply as the policy would, after its own prompt.")
         return prompt, whole[len(prompt) : whole.rindex(ending) + len(ending)]
 
-    def closed(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> list[int]:
+    def closed(self, messages: Sequence[Message]) -> list[int]:
         """A written chat with no further reply begun, as a reward model reads it."""
-        messages, tools = self.renderable(messages, tools)
         written = [self._as_written(message) for message in messages]
-        return self.encode(self._apply_template(written, self._hide(list(tools)), prompt=False), opening=True)
+        return self.encode(self._apply_template(written, [], prompt=False), opening=True)
 
     def encode(self, text: str, opening: bool = False) -> list[int]:
         """Trusted text, in which a marker is its control token. It goes on from other text, unless it is `opening`."""

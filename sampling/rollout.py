@@ -117,7 +117,7 @@ class Rollout:
             self._conclude(end, (yield self._call("score", end)))
         except (Unavailable, CannotFork):
             raise
-        except _PromptTooLong as error:
+        except PromptTooLong as error:
             self._fail("prompt", str(error))
         except (Exception, SystemExit) as error:
             self._fail("error", explain(error))
@@ -177,7 +177,7 @@ class Rollout:
         self._adopt(prompt)
         tokens = self.chat.of_prompt(self.prompt)
         if len(tokens) >= self.settings.max_context:
-            raise _PromptTooLong(
+            raise PromptTooLong(
                 f"The prompt of task {self.request.task.id!r} has {len(tokens)} tokens, which leaves no room in "
                 f"sampling.max_context={self.settings.max_context}."
             )
@@ -295,8 +295,8 @@ class Rollout:
             self.segments[-1][name].extend(values)
 
 
-class _PromptTooLong(Exception):
-    pass
+class PromptTooLong(Exception):
+    """An episode's first prompt leaves no room in the context."""
 
 
 def demonstrate(request: Request, replies: Sequence[str], chat: Chat, settings: Sampling) -> Episode:

@@ -15,7 +15,7 @@ from envs.protocol import End, Message, Outcome, Prompt, Refused, Reply, Rewards
 from sampling.chat import Chat
 from sampling.driver import Job
 from sampling.episode import Episode, scored_turn
-from sampling.rollout import Rollout
+from sampling.rollout import PromptTooLong, Rollout
 from sampling.settings import Request, Sampling, player_of
 
 
@@ -102,11 +102,11 @@ class Seat(Rollout):
         yield from self._make_env()
         if not isinstance(self.env, Game):
             raise Refused(f"`seats` is set, but the environment {type(self.env).__name__} is not an envs.Game.")
-        return (yield from self._follow((yield self._call("reset"))))
+        return (yield from self._follow((yield from self._cue("reset"))))
 
     def _respond(self) -> Job[End | None]:
         reply = self._end_turn()
-        cue = yield self._call("step", self.seat, reply, self._clip)
+        cue = yield from self._cue("step", self.seat, reply, self._clip)
         early = self.table.early.pop(str(self.seat), {})
         self.turns.append(scored_turn(reply, Step(calls=cue.calls, rewards=early), self._state))
         return (yield from self._follow(cue))
@@ -125,12 +125,23 @@ class Seat(Rollout):
             if (text := (yield from self._ask_function(cue.seat, cue.prompt))) is None:
                 return "turns"
             clip = partial(self.chat.clip, limit=self.settings.max_result_tokens)
-            cue = yield self._call("step", cue.seat, Reply(text), clip)
+            cue = yield from self._cue("step", cue.seat, Reply(text), clip)
+
+    def _cue(self, method: str, *args: Any) -> Job[Cue]:
+        if not isinstance(cue := (yield self._call(method, *args)), Cue):
+            raise Refused(f"{type(self.env).__name__}.{method}() returned {cue!r:.60}; expected an envs.Cue.")
+        return cue
 
     def _prompted(self, prompt: Prompt, state: str | None) -> End | None:
         if self.turns:
             return self._observe(Step(prompt=dataclasses.replace(prompt, follows=len(self.turns) - 1), state=state))
-        self._begin(prompt, state)
+        try:
+            self._begin(prompt, state)
+        except PromptTooLong:
+            # Another seat's words may have made it so, and that seat must not escape its score by being long.
+            if any(seat.turns for seat in self.table.seats.values()):
+                return "context"
+            raise
         return None
 
     def _ask_function(self, name: str, prompt: Prompt) -> Job[str | None]:
@@ -149,6 +160,11 @@ class Seat(Rollout):
         return text
 
     def _conclude(self, end: End, outcome: Any) -> None:
+        game = type(self.env).__name__
+        if not (isinstance(outcome, Mapping) and all(isinstance(own, Outcome) for own in outcome.values())):
+            raise Refused(f"{game}.score() returned {outcome!r:.60}; expected {{seat: envs.Outcome}}.")
+        if any(own.steps is not None for own in outcome.values()):
+            raise Refused(f"{game}.score() sets Outcome.steps, which would erase what its cues paid. Use Cue.rewards.")
         self.table.finish(end, outcome)
 
     def _fail(self, end: End, error: str) -> None:

@@ -1,12 +1,14 @@
 """What a reward model learns from, and how a file spells it: preference pairs, or chats with labels."""
 
 import contextlib
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from envs.data.chats import optional, read_messages, read_tools
+from envs.api.calls import Spelled, spell_out
+from envs.data.chats import optional, read_messages
 from envs.data.rows import Table, fold, nested, pick, read_rows
 from envs.protocol import Message
 
@@ -27,7 +29,6 @@ class Rated(NamedTuple):
     kind: Kind
     chats: Sequence[Sequence[Message]]
     labels: Sequence[float]
-    tools: Sequence[Mapping[str, Any]] = ()
 
 
 def read_ratings(table: Table, label: str | None = None, split_by: str | None = None) -> Iterator[Rated]:
@@ -41,9 +42,29 @@ def read_ratings(table: Table, label: str | None = None, split_by: str | None = 
         kind, chats, labels = _pair(row, place) if is_pairs else _labelled(row, label, place)
         if not chats:
             continue
-        question = next((message["content"] for message in chats[0] if message["role"] == "user"), "")
-        task = str(pick(row, split_by, place) if split_by else question)
-        yield Rated(" ".join(fold(task).split()), kind, chats, labels, read_tools(row, place))
+        task = str(pick(row, split_by, place) if split_by else _question(chats[0]))
+        yield Rated(" ".join(fold(task).split()), kind, list(map(_as_paid, chats)), labels)
+
+
+def _question(messages: Sequence[Message]) -> str:
+    return next((message["content"] for message in messages if message["role"] == "user"), "")
+
+
+def _as_paid(messages: Sequence[Message]) -> list[Message]:
+    """A chat as a reward model will meet it in a run: calls are text, and their results one message of the user.
+
+    It ends with its last reply and that reply's results. What the user said next may give the label away.
+    """
+    written: list[Message] = []
+    end = 0
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            written.append({"role": "user", "content": "\n".join(message["content"] for message in run)})
+        else:
+            written += spell_out(Spelled(), list(run))
+        if role in ("assistant", "tool"):
+            end = len(written)
+    return written[:end]
 
 
 def _has_columns(table: Table, *columns: str) -> bool:
@@ -55,7 +76,10 @@ def _has_columns(table: Table, *columns: str) -> bool:
 
 
 def _pair(row: Any, place: str) -> tuple[Kind, list, list[float]]:
-    return "pairs", [_chat(row, "chosen", place), _chat(row, "rejected", place)], [1.0, 0.0]
+    chosen, rejected = _chat(row, "chosen", place), _chat(row, "rejected", place)
+    if _question(chosen).split() != _question(rejected).split():
+        raise ValueError(f"{place}: `chosen` and `rejected` open with different questions, so they cannot be compared.")
+    return "pairs", [chosen, rejected], [1.0, 0.0]
 
 
 def _labelled(row: Any, label: str, place: str) -> tuple[Kind, list, list[float]]:
@@ -64,7 +88,8 @@ def _labelled(row: Any, label: str, place: str) -> tuple[Kind, list, list[float]
         value = pick(row, label, place)
     except ValueError as error:
         raise ValueError(f"{error} Name a column with --label, or give `chosen` and `rejected`.") from None
-    messages = _chat(row, "completion" if optional(row, "completion") else "messages", place)
+    is_completion = optional(row, "completion") is not None and not optional(row, "messages")
+    messages = _chat(row, "completion" if is_completion else "messages", place)
     if isinstance(value, str) and value.lstrip().startswith("["):
         with contextlib.suppress(ValueError):
             value = json.loads(value.lower().replace("none", "null"))

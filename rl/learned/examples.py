@@ -1,8 +1,10 @@
 """A reward model's examples: those of a file or of a run's stored episodes, and their split by task."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -53,13 +55,21 @@ def split_by_task(examples: Sequence[Rated]) -> dict[str, list[Rated]]:
 
 def _stored(source: Source) -> Iterator[Rated]:
     """Only training episodes are read, so that the policy's held-out tasks stay unseen."""
-    load_config(source.data)
+    config, label = load_config(source.data), source.label or "reward"
+    if config.get("seats"):
+        raise ValueError(f"--data={source.data} is a run of a game, and a reward model cannot read a seat's view.")
+    if (learned := config.get("reward_models")) and label in ("reward", *learned):
+        logging.getLogger(__name__).warning(
+            "In this run a reward model paid %r, so the new model will copy its errors. "
+            "What the environment paid is --label=true/NAME or --label=replaced/NAME.",
+            label,
+        )
     steps = sorted(episode_files(source.data, "train").values())
     episodes = [e for step in steps for e in load_episodes(source.data, step) if e.valid and e.turns]
     if not episodes:
         raise ValueError(f"--data={source.data} has no valid training episode stored. See log.episodes_every.")
-    label = source.label or "reward"
     kind = _kind(episodes, label)
+    absent = 0.0 if any(label in episode.paid() for episode in episodes) else None  # As credit counts a reward.
     if source.calls_only and kind != "turn":
         raise ValueError(f"--calls_only needs a --label of turns, and {label!r} is one of whole episodes.")
     for episode in episodes:
@@ -68,12 +78,13 @@ def _stored(source: Source) -> Iterator[Rated]:
         task = str(episode.task.info[source.split_by]) if source.split_by else episode.task.id
         chats = turn_chats(episode)
         if kind == "outcome":
-            if (value := _episode_labels(episode).get(label)) is not None:
+            if (value := _episode_labels(episode).get(label, absent)) is not None:
                 yield Rated(task, kind, chats[-1:], [value])
-        elif (values := _turn_labels(episode).get(label)) is not None:
-            kept = [k for k, turn in enumerate(episode.turns) if turn.calls or not source.calls_only]
-            if kept := [k for k in kept if not is_unread(episode, k)]:
-                yield Rated(task, kind, [chats[k] for k in kept], [values[k] for k in kept])
+            continue
+        values: Sequence[Any] = _turn_labels(episode).get(label, [absent] * len(chats))
+        kept = [k for k, turn in enumerate(episode.turns) if turn.calls or not source.calls_only]
+        if kept := [k for k in kept if values[k] is not None and not is_unread(episode, k)]:
+            yield Rated(task, kind, [chats[k] for k in kept], [values[k] for k in kept])
 
 
 def _kind(episodes: Sequence[Episode], label: str) -> Kind:

@@ -50,7 +50,7 @@ def tokenised(splits: Mapping[str, Sequence[Rated]], policy: Policy) -> Data:
 
     def example(rated: Rated) -> Example:
         scaled = np.clip((np.array(rated.labels) - low) / (high - low), 0, 1)
-        return Example(rated.task, scored_at_ends(chat, pad, rated.chats, rated.tools), scaled)
+        return Example(rated.task, scored_at_ends(chat, pad, rated.chats), scaled)
 
     kept = {name: [e for e in map(example, own) if longest(e.sequences) <= limit] for name, own in splits.items()}
     if empty := [name for name, own in kept.items() if not own]:
@@ -108,9 +108,12 @@ def scores_of(network: Network, examples: Sequence[Example]) -> tuple[np.ndarray
 
 def calibrated(data: Data, scores: np.ndarray, labels: np.ndarray, calls_only: bool) -> Calibration:
     """The temperature that suits some held-out scores. Pairs fix no offset, so their mean score becomes 0."""
-    temperature = fit_temperature(*as_events(data.kind, scores, labels))
-    offset = float(scores.mean()) if data.kind == "pairs" else 0.0
-    return Calibration("turn" if data.kind == "turn" else "outcome", offset, temperature, data.span, calls_only)
+    if data.kind != "pairs":
+        return Calibration(data.kind, 0.0, fit_temperature(scores, labels), data.span, calls_only)
+    # Pairs pay log-odds, which have no bound. As in Platt scaling, n pairs can show odds of at most n + 1 to 1.
+    pairs = len(labels) // 2
+    events, happened = as_events("pairs", scores, (labels * pairs + 1) / (pairs + 2))
+    return Calibration("outcome", float(scores.mean()), fit_temperature(events, happened))
 
 
 def _flat(examples: Sequence[Example]) -> tuple[list[Scored], np.ndarray]:

@@ -21,24 +21,33 @@ def with_learned_rewards(scorers: Mapping[str, Scorer], episodes: list[Episode])
         return episodes, {}
     clock = Stopwatch()
     with clock.timing("reward_models"):
-        episodes = [_with_truth(episode, list(scorers)) if episode.valid else episode for episode in episodes]
+        episodes = _with_truth(episodes, list(scorers))
         for name, scorer in scorers.items():
             episodes = _paid(name, scorer, episodes)
     return episodes, dict(clock)
 
 
-def _with_truth(episode: Episode, names: Sequence[str]) -> Episode:
-    """Takes away the rewards that learned ones replace, and logs the true ones. The environment's own metric wins."""
-    paid = episode.paid()
-    logged = {TRUE + name: episode.reward() for name in names if paid}
-    logged |= {REPLACED + name: paid[name] for name in names if name in paid}
+def _with_truth(episodes: Sequence[Episode], names: Sequence[str]) -> list[Episode]:
+    """Takes away the rewards that learned ones replace, and logs the true ones. The environment's own metric wins.
+
+    A reward that an episode lacks and another has counts as 0, as it does in credit.
+    """
+    known = {name for episode in episodes for name in episode.paid()}
+    by_turn = {name for episode in episodes for turn in episode.turns for name in turn.rewards}
 
     def kept(rewards: Rewards) -> Rewards:
         return {name: value for name, value in rewards.items() if name not in names}
 
-    turns = tuple(dataclasses.replace(turn, rewards=kept(turn.rewards)) for turn in episode.turns)
-    metrics = {**logged, **episode.metrics}
-    return dataclasses.replace(episode, turns=turns, rewards=kept(episode.rewards), metrics=metrics)
+    def replaced(episode: Episode) -> Episode:
+        logged = {TRUE + name: episode.reward() for name in names if known}
+        logged |= {REPLACED + name: episode.paid().get(name, 0.0) for name in names if name in known}
+        for name in (name for name in names if name in by_turn):  # So that the model can be trained again on them.
+            episode = episode.annotated(REPLACED + name, "turn", [turn.rewards.get(name, 0) for turn in episode.turns])
+        turns = tuple(dataclasses.replace(turn, rewards=kept(turn.rewards)) for turn in episode.turns)
+        metrics = {**logged, **episode.metrics}
+        return dataclasses.replace(episode, turns=turns, rewards=kept(episode.rewards), metrics=metrics)
+
+    return [replaced(episode) if episode.valid else episode for episode in episodes]
 
 
 def _paid(name: str, scorer: Scorer, episodes: Sequence[Episode]) -> list[Episode]:

@@ -3,8 +3,7 @@
 It is shown neither the accepted answers nor the environment's system prompt, and a turn's chat ends with that turn.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,16 +33,14 @@ def is_unread(episode: Episode, turn: int) -> bool:
     return is_last and episode.end in ("turns", "context") and bool(episode.turns[turn].calls)
 
 
-def scored_at_ends(
-    chat: Chat, pad: int | None, chats: Sequence[Sequence[Message]], tools: Sequence[Mapping[str, Any]] = ()
-) -> list[Scored]:
+def scored_at_ends(chat: Chat, pad: int | None, chats: Sequence[Sequence[Message]]) -> list[Scored]:
     """Sequences that are scored once for each chat, in order. A chat that continues the one before shares its sequence.
 
     As in transformers, the score is read at the last token that is not `pad`.
     """
     runs: list[tuple[list[int], list[int]]] = []
     for messages in chats:
-        tokens = chat.closed(messages, tools)
+        tokens = chat.closed(messages)
         while tokens[-1] == pad:
             tokens.pop()
         earlier, ends = runs[-1] if runs else ([], [])

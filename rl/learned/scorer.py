@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -113,6 +114,9 @@ def _load(settings: Settings, entry: RewardModel, source: str) -> Scorer:
     if (path := Path(str(files.folder), CALIBRATION)).exists():
         check_format(stored := huggingface.read_json(path), epath.Path(path))
         calibration, template = Calibration(**stored["calibration"]), Template(**stored["template"])
+        if entry.level not in (None, calibration.level):
+            message = "%s was trained for the level %r, so its scores may mean little at %r."
+            logging.getLogger(__name__).warning(message, entry.path, calibration.level, entry.level)
     calibration = dataclasses.replace(calibration, level=entry.level or calibration.level)
     limit = _room(settings, entry, files.config)
     chat, pad = Chat(files.tokenizer, files.end_ids, template), files.config.get("pad_token_id")

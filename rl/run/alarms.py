@@ -1,13 +1,14 @@
 """The warnings that a run's history calls for, and the states in which it cannot go on."""
 
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from envs.protocol import Refused, Unavailable
 from envs.tools import FAULTS
 from rl.run.divergence import Divergences
-from rl.run.metrics import LARGE_GAP
+from rl.run.metrics import LARGE_GAP, largest_gap
 from sampling.episode import Episode
 
 Logged = Mapping[str, float | None]
@@ -80,6 +81,9 @@ class Alarms:
                 "No group has any signal: each task's episodes earn the same. "
                 "The tasks are too easy or too hard, or the format needs warmup.steps."
             )
+        for seat in (key.split("/")[1] for key in last if re.fullmatch(r"seat/\w+/grad_norm", key)):
+            if len(window) == WINDOW and all(row.get(f"seat/{seat}/grad_norm") == 0 for row in window):
+                yield f"The seat {seat!r} gets no gradient: it never moves, or each task's plays pay it the same."
         if last.get("end/length") == 1 or self._mean("end/length") + self._mean("end/context") > 0.5:
             yield "Most episodes are truncated. Raise sampling.max_turn_tokens or sampling.max_context."
         if self._mean("end/turns") > 0.5 and self._mean("tool_use") > 0.5:
@@ -114,7 +118,7 @@ class Alarms:
 
     def _add(self, row: Logged) -> None:
         self._divergences.add(row)
-        self._recent.append(row)
+        self._recent.append({**row, "logp_gap": largest_gap(row)})
         if self._first_gap is None and len(self._recent) == WINDOW:
             self._first_gap = self._mean("logp_gap")
         self._highest = {name: max(highest, self._mean(name)) for name, highest in self._highest.items()}

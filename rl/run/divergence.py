@@ -35,9 +35,10 @@ class Divergences:
                 (paid_then, true_then), (paid, true) = pair.at_best, pair.now
                 warning = (
                     f"The reward {name!r} has risen while the true one fell, so the policy is exploiting it. "
-                    "Train its model again on this run's episodes, or lower its weight."
+                    "Lower its weight, or train its model again on this run's episodes."
                 )
-                found[warning] = f" It went {paid_then:.3g} to {paid:.3g}, and {key} {true_then:.3g} to {true:.3g}."
+                went = f"It went {paid_then:.3g} to {paid:.3g}, and {key} {true_then:.3g} to {true:.3g}."
+                found[warning] = f" {went} To learn from the latter, pass --label={key}."
         return found
 
 

@@ -39,6 +39,11 @@ def kind(row: Mapping[str, Any]) -> Literal["train", "warmup", "eval"]:
     return "train" if "nonfinite" in row else "warmup" if "warmup/step" in row else "eval"
 
 
+def largest_gap(row: Mapping[str, Any]) -> float:
+    """The `logp_gap` of the policy, or that of a seat with its own weights if that is larger."""
+    return max((value or 0.0 for name, value in row.items() if re.fullmatch(r"(seat/\w+/)?logp_gap", name)), default=0)
+
+
 def spending(measured: Spent, learning: Spent) -> Metrics:
     """What a step spent. `learning` is what its update returned, whose compilation is not part of `time/update`."""
     metrics = added(dict.fromkeys(SPENT, 0.0), measured, learning)

@@ -53,3 +53,16 @@ def test_a_paid_call_that_ignores_the_question_is_warned_of(caplog, word, reward
     for step in range(5):
         alarms.check({"step": step, "nonfinite": 0, **row}, episodes)
     assert row["same_call"] == 1 and ("dummy calls" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("own", "message"), [({"grad_norm": 0}, "'bob' gets no gradient"), ({"logp_gap": 0.5}, "logp_gap is large")]
+)
+def test_a_healthy_policy_does_not_hide_another_seats_trouble(own, message):
+    healthy = {"grad_norm": 1, "logp_gap": 1e-6}
+
+    def warnings(bobs):
+        row = {"nonfinite": 0, "entropy": 1, **healthy, **{f"seat/bob/{name}": value for name, value in bobs.items()}}
+        return " ".join(Alarms("float32", [row] * 5).warnings())
+
+    assert message in warnings(healthy | own) and not warnings(healthy)

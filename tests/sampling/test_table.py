@@ -134,6 +134,27 @@ def test_a_game_that_never_ends_stops_at_a_seats_limit_of_turns():
     assert written(endless, {"ann": ["a"]}, {"ann": "policy", "bob": lambda *_: "b"})["ann"].end == "turns"
 
 
+def test_a_seat_that_overflows_the_next_ones_first_prompt_is_still_scored():
+    env = partial(Listed, [cue("ann"), cue("bob", "x" * 1000)], outcomes={"ann": Outcome({"won": -1})})
+    assert [(e.seat, e.end, e.reward()) for e in written(env, {"ann": ["a"]}).values()] == [("ann", "context", -1)]
+    assert {e.end for e in written(partial(Listed, [cue("bob", "x" * 1000)]), {}).values()} == {"prompt"}
+
+
+@pytest.mark.parametrize(
+    ("cues", "outcomes", "message"),
+    [
+        ([Prompt([])], None, r"reset\(\) returned Prompt"),
+        ([cue("ann"), None], None, r"step\(\) returned None"),
+        ([cue("ann"), Cue()], Outcome(), r"score\(\) returned Outcome"),
+        ([cue("ann"), Cue()], {"ann": 1.0}, "expected {seat: envs.Outcome}"),
+        ([cue("ann"), Cue()], {"ann": Outcome(steps=[])}, "Outcome.steps"),
+    ],
+)
+def test_a_game_that_returns_the_wrong_thing_stops_the_run(cues, outcomes, message):
+    with pytest.raises(Unavailable, match=message):
+        written(partial(Listed, cues, outcomes=outcomes), {"ann": ["a"]})
+
+
 def test_a_fault_spoils_every_seats_episode_and_the_game_is_closed_once():
     class Failing(Whispers):
         def step(self, seat, reply, clip):

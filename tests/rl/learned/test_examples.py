@@ -13,6 +13,7 @@ from scipy import special
 from envs.data.ratings import Rated, read_ratings
 from rl.learned.calibration import auc, fit_temperature, quality
 from rl.learned.examples import Source, read_examples, split_by_task
+from rl.learned.fitting import Data, calibrated
 from rl.run.workdir import Writer, locate
 from sampling.rollout import demonstrate
 from sampling.settings import Request
@@ -21,7 +22,7 @@ from tests import tiny
 ASKED, GOOD, BAD = (
     {"role": role, "content": text} for role, text in (("user", "Q?"), ("assistant", "A"), ("assistant", "B"))
 )
-PAIR = Rated("q?", "pairs", [[ASKED, GOOD], [ASKED, BAD]], [1, 0], [])
+PAIR = Rated("q?", "pairs", [[ASKED, GOOD], [ASKED, BAD]], [1, 0])
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,17 @@ def test_a_turns_chat_holds_its_result_and_nothing_later():
     assert (rated.kind, rated.labels, list(map(len, rated.chats))) == ("turn", [1, 0.5], [3, 6])
 
 
+@pytest.mark.parametrize("label", [1, [1]])
+def test_a_users_reaction_is_cut_off_and_calls_are_written_as_in_a_run(label):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]}
+    results = [{"role": "tool", "content": text} for text in ("one", "two")]
+    (rated,) = read_ratings(
+        [{"messages": [ASKED, call, *results, {"role": "user", "content": "Wrong!"}], "label": label}]
+    )
+    written = {"role": "assistant", "content": '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'}
+    assert rated.chats == [[ASKED, written, {"role": "user", "content": "one\ntwo"}]]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -56,6 +68,8 @@ def test_a_turns_chat_holds_its_result_and_nothing_later():
         ({"messages": [ASKED], "label": 1}, "no reply"),
         ({"messages": [ASKED, GOOD], "score": 1}, "--label"),
         ({"chosen": "A", "rejected": "B"}, "no `prompt`"),
+        ({"chosen": [ASKED, GOOD], "rejected": [{**ASKED, "content": "R?"}, BAD]}, "different questions"),
+        ({"prompt": "Q?", "completion": "", "label": 0}, "'completion' is empty"),
         ({"prompt": "Q?", "chosen": "A", "rejected": " "}, "'rejected' is empty"),
     ],
 )
@@ -101,6 +115,33 @@ def test_stored_episodes_give_their_rewards_and_values_as_labels(stored, label, 
     examples = read_examples(Source(stored, label, calls_only=calls_only))
     assert [example.labels for example in examples] == labels
     assert "Lima" not in str([example.chats for example in examples])
+
+
+@pytest.mark.parametrize(("label", "labels"), [("won", [[10], [10], [0]]), ("long", [[1, 2], [1, 2], [0]])])
+def test_a_reward_that_an_episode_lacks_is_a_label_of_0(stored, label, labels):
+    sampler = tiny.policy().sampler
+    request = Request(tiny.tool_env(turn_rewards={}, outcome_rewards={}), tiny.TASKS[0])
+    (writer := Writer(locate(stored))).begin({})
+    writer.add_episodes("train", 2, [demonstrate(request, ["a"], sampler.chat, sampler.settings)])
+    assert [example.labels for example in read_examples(Source(stored, label))] == labels
+
+
+def test_a_label_that_a_model_paid_is_warned_of_and_a_game_is_refused(stored, caplog):
+    Writer(locate(stored)).begin({"reward_models": {"won": "somewhere"}})
+    read_examples(Source(stored, "long"))
+    assert not caplog.text
+    read_examples(Source(stored, "won"))
+    assert "--label=replaced/NAME" in caplog.text
+    Writer(locate(stored)).begin({"seats": {"ann": "policy"}})
+    with pytest.raises(ValueError, match="a game"):
+        read_examples(Source(stored))
+
+
+def test_a_few_pairs_that_are_all_in_order_do_not_make_the_pay_huge():
+    scores = np.tile([4.0, -4.0], 9)
+    calibration = calibrated(Data("pairs", None, {}), scores, np.tile([1.0, 0.0], 9), calls_only=False)
+    chosen, rejected = calibration.pay(scores[:2])
+    assert chosen - rejected == pytest.approx(np.log(10), rel=1e-3)
 
 
 def test_an_unknown_label_is_refused_with_the_known_ones(stored):

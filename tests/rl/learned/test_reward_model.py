@@ -122,6 +122,14 @@ def test_a_learned_reward_takes_the_place_of_its_namesake_which_is_logged(llama)
     assert (summarise([replaced])["true/useful"], summarise([replaced])["replaced/useful"]) == (1.5, 0.5)
 
 
+def test_a_true_reward_that_some_episodes_lack_counts_as_0_and_is_kept_by_turn(llama):
+    hit = episode("<echo>a</echo>", "<answer>b</answer>")
+    miss = dataclasses.replace(hit, rewards={}, turns=tuple(dataclasses.replace(t, rewards={}) for t in hit.turns))
+    scored = paid(llama, hit, miss)
+    assert (summarise(scored)["true/useful"], summarise(scored)["replaced/useful"]) == (0.75, 0.25)
+    assert [one.annotations["replaced/useful"]["values"] for one in scored] == [[0.25, 0.25], [0, 0]]
+
+
 def test_a_call_that_is_never_read_keeps_only_a_cost(llama):
     played = episode(*["<echo>a</echo>"] * 3)
     last = [paid(rl.RewardModel(llama, "turn", sign), played)[0].turns[-1].rewards["useful"] for sign in (1, -1)]
@@ -144,8 +152,10 @@ def test_a_model_with_no_score_head_is_refused(tmp_path):
 
 
 def test_preflight_counts_reward_models_and_seats(llama):
-    settings = tiny.settings(reward_models={"style": llama}, seats={"a": "policy", "b": "own", "c": "frozen"})
-    policy, scorer = tiny.policy(), load_scorers(settings)["style"]
+    settings = tiny.settings(seats={"a": "policy", "b": "own", "c": "frozen"})
+    policy, scorer = tiny.policy(), load_scorers(tiny.settings(reward_models={"style": llama}))["style"]
+    with pytest.raises(ValueError, match="rules out reward_models"):
+        dataclasses.replace(settings, reward_models={"style": llama})
     planned = phases.plan(settings, policy.body, policy.sampler.layout, [scorer.network.body])
     size, held = phases.per_chip(policy.params), planned["decode"].held
     assert held["reward_models"] == phases.per_chip(scorer.network.params) > size
