@@ -34,7 +34,8 @@ def test_the_manual_is_what_the_stored_figures_give(tmp_path):
 def test_no_arm_or_seed_is_left_out(name):
     study = STUDIES[name]
     runs = map(json.loads, (FIGURES / f"{name}.jsonl").read_text().splitlines())
-    planned = [(label, seed) for label in study.ARMS for seed in range(study.SEEDS)] * len(getattr(study, "TASKS", [1]))
+    seeds = study.get_config().seed + np.arange(study.SEEDS)
+    planned = [(label, seed) for label in study.ARMS for seed in seeds] * len(getattr(study, "TASKS", [1]))
     assert sorted((run["label"], run["seed"]) for run in runs) == sorted(planned)
 
 
@@ -76,12 +77,12 @@ def test_the_control_deals_each_episodes_own_credit_to_other_turns():
 def test_the_rate_is_tuned_on_other_seeds_and_tasks_than_those_reported(tmp_path, monkeypatch):
     def race(config, start):
         best = 8e-3 if config.data.split == "dev" and config.seed in races.TUNING_SEEDS else 1e-3
-        return {"episodes": 10 + abs(np.log(config.optimizer.learning_rate / best))}
+        return {"episodes": 10 + abs(np.log(config.optimizer.learning_rate / best)), "solved": True}
 
     monkeypatch.setattr(races, "race", race)
     monkeypatch.setattr(races.Races, "_warm_up", lambda *_: None)
     found = races.Races(races.get_config(), tmp_path).of_every_credit({"horizon": 2}, seeds=2)
-    assert {(run["rate"], run["seed"]) for run in found} == {(8e-3, 0), (8e-3, 1)}
+    assert {(run["rate"], run["seed"]) for run in found} == {(8e-3, 20), (8e-3, 21)}
 
 
 @pytest.mark.slow

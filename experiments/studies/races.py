@@ -4,6 +4,7 @@ A step samples the same number of tokens under every credit, so fewer episodes a
 """
 
 import functools
+import itertools
 import json
 import math
 import time
@@ -31,7 +32,7 @@ TARGET = 0.9
 """The chance of the correct move at which a run is solved. It starts near 0.5."""
 SCORED_TURNS = 64
 FIRST_RATE = 2e-3
-TUNING_SEEDS = (1000, 1001, 1002)
+TUNING_SEEDS = range(1000, 1006)
 BASELINE = "grpo_mr"
 
 
@@ -56,7 +57,7 @@ CREDITS: Mapping[str, Mapping[str, Any]] = {
 
 def get_config() -> ConfigDict:
     config = cues.get_config()
-    config.steps = 150
+    config.update(steps=150, seed=20)
     return config
 
 
@@ -87,10 +88,15 @@ class Races:
         return jax.device_get(state)
 
     def _tuned_rate(self, dials: Mapping[str, Any], label: str) -> float:
-        """Doubles or halves the rate for as long as the tuning seeds then need fewer episodes."""
+        """Doubles or halves the rate for as long as the tuning seeds then need fewer episodes.
 
-        def cost(rate: float) -> float:
-            return sum(math.log(self._result(dials, label, rate, seed, "dev")["episodes"]) for seed in TUNING_SEEDS)
+        A high rate can lock a wrong move in. So a rate's trial ends at its first unsolved seed. The longer trial wins.
+        """
+
+        def cost(rate: float) -> tuple[int, float]:
+            results = (self._result(dials, label, rate, seed, "dev") for seed in TUNING_SEEDS)
+            solved = list(itertools.takewhile(lambda result: result["solved"], results))
+            return -len(solved), sum(math.log(result["episodes"]) for result in solved)
 
         rate = FIRST_RATE
         for factor in (2, 0.5):
