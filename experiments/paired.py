@@ -26,7 +26,8 @@ def choose_score(keys: Sequence[str], score: str | None) -> str | None:
 
 def last(run: Run, key: str) -> float:
     """A run's last value of a metric, or NaN."""
-    *_, (_, value) = [(0, None), *run["curves"].get(key, ())]
+    curve = run["curves"].get(key)
+    value = curve[-1][1] if curve else None
     return math.nan if value is None else value
 
 

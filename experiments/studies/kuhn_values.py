@@ -39,7 +39,7 @@ def value(first: Strategy, second: Strategy) -> float:
     """What the first seat wins on average."""
 
     def expected(cards: tuple[str, ...], moves: tuple[str, ...]) -> float:
-        if (won := winnings(*cards, moves)) is not None:
+        if (won := winnings(cards[0], cards[1], moves)) is not None:
             return won
         mover = len(moves) % 2
         chances = dict((first, second)[mover][cards[mover], moves])

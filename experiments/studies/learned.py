@@ -19,6 +19,7 @@ from rl.run.metrics import kind
 
 SEEDS = 10
 REWARD = "evidence_found"
+FITTING = {"batch.group": 4, "optimizer.learning_rate": 3e-3, "optimizer.schedule": "linear"}
 FITTING_STEPS = {"learned": 400, "weak": 5}
 ARMS = ("true", *FITTING_STEPS)
 PAID, TRUTH = f"rewards/{REWARD}", f"true/{REWARD}"
@@ -44,9 +45,7 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
         for label, steps in FITTING_STEPS.items():
             model, path = workdir / f"{label}-model-{seed}", workdir / f"{label}-{seed}"
             if not (model / "results.json").exists():
-                fitting = {"steps": steps, "batch.group": 4, "optimizer.learning_rate": 3e-3}
-                fitting |= {"optimizer.schedule": "linear"}
-                reward_model.train(changed(warmed, fitting), first / "true", model, label=REWARD)
+                reward_model.train(changed(warmed, FITTING | {"steps": steps}), first / "true", model, label=REWARD)
             paid = changed(warmed, {f"reward_models.{REWARD}": str(model), "log.episodes_every": 0})
             (one,) = train(paid, {label: {}}, path, 1, CURVES)
             auc = json.loads((model / "results.json").read_bytes())["test"]["auc"]
