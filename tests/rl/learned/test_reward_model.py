@@ -184,7 +184,7 @@ def test_the_gradient_is_that_of_the_plain_loss(kind):
     network = Network(policy.body, ValueHead(), model.params, None)
     done = fitting.fit_step(settings, optimizer, network, model.optimizer, kind, batch, 1)
     value, gradient = jax.jit(jax.value_and_grad(loss))(before)
-    assert done.loss == pytest.approx(value, rel=1e-5)
+    assert done.loss == pytest.approx(float(value), rel=1e-5)
     assert tiny.distance(optax.tree.sub(before, done.network.params), gradient) < 1e-4
 
 
@@ -204,7 +204,7 @@ def test_a_model_learns_resumes_and_pays_in_a_run(tmp_path, kind, rank):
     stored = json.loads((tmp_path / "whole" / "model" / "calibration.json").read_text())["calibration"]
     scores = their_logits(tmp_path / "whole" / "model", [turn_chats(one)[0] for one in played])[:, 0]
     logits = (scores - stored["offset"]) / stored["temperature"]
-    assert [good, bad] == pytest.approx(logits if kind == "pairs" else 2 + 3 * jax.nn.sigmoid(logits), abs=2e-3)
+    assert [good, bad] == pytest.approx(logits if kind == "pairs" else 2 + 3 / (1 + np.exp(-logits)), abs=2e-3)
     assert good > 0 > bad if kind == "pairs" else 5 >= good > 4 > 3 > bad >= 2
 
     runs.train(tiny.config(reward_models={"style": tmp_path / "whole"}), tmp_path / "run")
