@@ -30,7 +30,7 @@ class Interval(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        return "{:5.2f} [{:5.2f}, {:5.2f}]".format(*self)
+        return "unknown" if np.isnan(self.value) else "{:5.2f} [{:5.2f}, {:5.2f}]".format(*self)
 
 
 @dataclass(frozen=True, eq=False)
