@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from envs import Reply
-from experiments.studies import dials, dummy_call, horizons, length, prediction, races
+from experiments.studies import dummy_call, length, races
 from experiments.studies.__main__ import FIGURES, STUDIES, redraw
 from experiments.studies.arms import paying
 from rl.credit import Group, check_credit, mt_grpo
@@ -86,20 +86,16 @@ def test_the_rate_is_tuned_on_other_seeds_and_tasks_than_those_reported(tmp_path
 
 
 @pytest.mark.slow
-def test_the_races_run_and_an_audit_sees_that_own_rewards_fail_when_they_are_late(tmp_path, monkeypatch):
-    tasks = {"4 turns": {"horizon": 4}, "late": {"horizon": 4, "delay": 4, "bait": 0.25}}
+def test_a_turns_own_reward_wins_a_race_unless_it_comes_late(tmp_path, monkeypatch):
     monkeypatch.setattr(races, "TUNING_SEEDS", ())
     monkeypatch.setattr(races, "CREDITS", {name: races.CREDITS[name] for name in ("grpo_mr", "own_reward")})
-    monkeypatch.setattr(prediction, "ARMS", {name: prediction.ARMS[name] for name in races.CREDITS})
-    monkeypatch.setattr(prediction, "TASKS", tasks)
-    for study in (horizons, dials):
-        monkeypatch.setattr(study, "SEEDS", 2)
-    config = prediction.get_config()
+    config = races.get_config()
     config.mesh.fsdp = 1
-    found = races.by_task(prediction.run(config, tmp_path / "prediction", seeds=1), tasks)
-    (whole, own), (late_whole, late_own) = found.values()
-    assert own["episodes"] < whole["episodes"] and own["signal"] > whole["signal"]
-    assert late_own["episodes"] > late_whole["episodes"] and late_own["signal"] < late_whole["signal"]
+    track = races.Races(config, tmp_path)
+    whole, own = track.of_every_credit({"horizon": 8}, seeds=1)
+    assert own["solved"] and own["episodes"] < whole["episodes"]
+    whole, own = track.of_every_credit({"horizon": 8, "delay": 8, "bait": 0.25}, seeds=1)
+    assert whole["solved"] and not own["solved"]
 
 
 @pytest.mark.slow

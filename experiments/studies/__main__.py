@@ -8,7 +8,6 @@ from pathlib import Path
 from experiments import cli, summary
 from experiments.studies import (
     critic,
-    dials,
     dilemma,
     dummy_call,
     horizons,
@@ -16,7 +15,6 @@ from experiments.studies import (
     length,
     paper,
     poker,
-    prediction,
     searches,
     signalling,
     staleness,
@@ -24,8 +22,6 @@ from experiments.studies import (
 
 STUDIES = {
     "horizons": horizons,
-    "dials": dials,
-    "prediction": prediction,
     "paper": paper,
     "dummy_call": dummy_call,
     "length": length,

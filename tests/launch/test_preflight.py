@@ -57,7 +57,7 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch):
     learner = Learner.of(settings, policy.body)
     state, real = learner.start(policy), {}
     real |= {"weights": (policy.params, policy.base), "adam": state.optimizer, "reference": state.reference}
-    real |= {"critic": state.critic}
+    real |= {"critic": state.critic, "seats": state.players, "reward_models": {}}
     run, forward = Lockstep.run, _Forward.forward
 
     def sampling(self, *arguments):
