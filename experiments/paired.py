@@ -63,7 +63,7 @@ def table(arms: Arms, key: str, target: float) -> str:
     first = cell(next(iter(arms)))
     lines = [[cell(key), "by seed", f"over {first}", f"seeds at {target:g}", "episodes needed", "ratio", "tokens"]]
     for row in compared(arms, key, target):
-        scores, ratio = row["scores"], np.exp(_bounds(row["log_ratios"]))
+        scores, ratio = row["scores"], np.exp(bounds(row["log_ratios"]))
         lines.append(
             [
                 cell(row["label"]),
@@ -85,7 +85,7 @@ def arms_csv(arms: Arms, key: str, target: float) -> bytes:
     lines: list[list] = [["arm", "score", "seeds", *bounded, "target", "share_solved", "median_episodes", "tokens"]]
     for row in compared(arms, key, target):
         scores = row["scores"]
-        figures = *_bounds(scores), *_bounds(row["differences"]), *np.exp(_bounds(row["log_ratios"]))
+        figures = *bounds(scores), *bounds(row["differences"]), *np.exp(bounds(row["log_ratios"]))
         solved = np.mean(scores >= target)
         lines.append([row["label"], key, len(scores), *figures, target, solved, row["needed"], row["tokens"]])
     return _csv(lines)
@@ -102,7 +102,7 @@ def runs_csv(runs: Sequence[Run], keys: Sequence[str]) -> bytes:
     return _csv(lines)
 
 
-def _bounds(values: np.ndarray) -> np.ndarray:
+def bounds(values: np.ndarray) -> np.ndarray:
     """The mean, and the ends of its 95% t interval. What there are too few values for is NaN."""
     if len(values) < 2:
         return np.array([values[0] if len(values) else math.nan, math.nan, math.nan])

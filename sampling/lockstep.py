@@ -166,7 +166,7 @@ class Lockstep:
     def _inputs(self, batch: Callable[[Replica], Any], padding: Any) -> Any:
         """Each replica's `batch` on its first device, and padding on the others."""
         batches = [batch(self.replicas[number]) if number in self.replicas else padding for number in self.devices]
-        if self.is_only_host:  # A program places host arrays itself, in a tenth of the time.
+        if self.is_only_host:  # A program places host arrays itself, and does so faster.
             return jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
         devices = list(self.devices.values())
         return jax.tree.map(lambda *arrays: self._place(jax.device_put([a[None] for a in arrays], devices)), *batches)

@@ -10,6 +10,7 @@ correct move, and earns 1 a turn on average.
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from random import Random
@@ -89,6 +90,14 @@ class Drill(Env):
     def fork(self) -> "Drill":
         return copy.copy(self)
 
+    def play(self, choose: Callable[["Drill"], str]) -> list[str]:
+        """Plays a new drill to its end with no model, and returns the moves."""
+        moves = []
+        for _ in range(self._dials.horizon):
+            moves.append(choose(self))
+            self.step(Reply(moves[-1]), str)
+        return moves
+
     def best_move(self) -> str:
         """What the best policy does now."""
         return self.legal_moves()[self._cue() % len(_WAYS)]
@@ -108,8 +117,4 @@ class Drill(Env):
 
 def _at_random(dials: _Dials, task: Task, random: Random) -> list[str]:
     """It shows which moves are legal, and nothing of which are good."""
-    drill, moves = Drill(task, dials), []
-    for _ in range(dials.horizon):
-        moves.append(random.choice(drill.legal_moves()))
-        drill.step(Reply(moves[-1]), str)
-    return moves
+    return Drill(task, dials).play(lambda drill: random.choice(drill.legal_moves()))

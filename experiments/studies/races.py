@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from envs import Reply
-from experiments import runs, summary
+from envs.suites.cues import Drill
+from experiments import paired, runs, summary
 from experiments.compare import changed
 from experiments.configs import cues
 from rl import State, Trainer
@@ -66,7 +66,7 @@ class Races:
 
     def __init__(self, config: ConfigDict, folder: Path) -> None:
         self._config, self._folder = config, folder
-        self.start = functools.cache(self._warm_up)
+        self._start = functools.cache(self._warm_up)
 
     def of_every_credit(self, dials: Mapping[str, Any], seeds: int) -> list[dict]:
         """A record for each credit and seed on one task. An unsolved run counts with all the episodes that it had."""
@@ -78,12 +78,12 @@ class Races:
                 found.append({"label": label, "seed": seed, "dials": dict(dials), "rate": rate, **result})
         return found
 
-    def config(self, dials: Mapping[str, Any], keys: Mapping[str, Any]) -> ConfigDict:
+    def _config_for(self, dials: Mapping[str, Any], keys: Mapping[str, Any]) -> ConfigDict:
         return changed(self._config, {f"data.{name}": value for name, value in dials.items()} | dict(keys))
 
     def _warm_up(self, seed: int, critic: str | None = None) -> State:
         """A seed's state at step 0. It is the same for every task, so it is shown the longest."""
-        trainer, state = runs.load(self.config({"horizon": 32}, {"seed": seed, "critic.level": critic}))
+        trainer, state = runs.load(self._config_for({"horizon": 32}, {"seed": seed, "critic.level": critic}))
         *_, (state, _) = trainer.warm_up(state)
         return jax.device_get(state)
 
@@ -109,8 +109,8 @@ class Races:
         stored = locate(self._folder / task / f"{label}-{rate:g}-{split}-{seed}.json")
         if not stored.exists():
             keys = {**CREDITS[label], "optimizer.learning_rate": rate, "seed": seed, "data.split": split}
-            config = self.config(dials, keys)
-            result = race(config, self.start(seed, config.critic.level))
+            config = self._config_for(dials, keys)
+            result = race(config, self._start(seed, config.critic.level))
             print(f"{task}  {stored.stem}  {result}", flush=True)
             replace(stored, json.dumps(result).encode())
         return json.loads(stored.read_bytes())
@@ -142,10 +142,7 @@ def _best_play(trainer: Trainer, state: State) -> list[Episode]:
     suite, sampler, horizon = trainer.suite, state.policy.sampler, trainer.settings.data["horizon"]
     episodes = []
     for task in suite.eval[: math.ceil(SCORED_TURNS / horizon)]:
-        drill, moves = suite.env(task), []
-        for _ in range(horizon):
-            moves.append(drill.best_move())
-            drill.step(Reply(moves[-1]), str)
+        moves = suite.env(task).play(Drill.best_move)
         episodes.append(demonstrate(Request(suite.env, task), moves, sampler.chat, sampler.settings))
     return episodes
 
@@ -160,7 +157,7 @@ def log_episodes(arm: Sequence[summary.Run]) -> np.ndarray:
 
 def geometric(logs: np.ndarray) -> np.ndarray:
     """A geometric mean over seeds, and the ends of its 95% t interval."""
-    return np.exp(logs.mean() + np.array([0, -1, 1]) * summary.t_margin(logs))
+    return np.exp(paired.bounds(logs))
 
 
 def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:
