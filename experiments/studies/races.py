@@ -66,7 +66,7 @@ class Races:
 
     def __init__(self, config: ConfigDict, folder: Path) -> None:
         self._config, self._folder = config, folder
-        self._start = functools.cache(self._warm_up)
+        self.start = functools.cache(self._warm_up)
 
     def of_every_credit(self, dials: Mapping[str, Any], seeds: int) -> list[dict]:
         """A record for each credit and seed on one task. An unsolved run counts with all the episodes that it had."""
@@ -78,12 +78,12 @@ class Races:
                 found.append({"label": label, "seed": seed, "dials": dict(dials), "rate": rate, **result})
         return found
 
-    def _config_for(self, dials: Mapping[str, Any], keys: Mapping[str, Any]) -> ConfigDict:
+    def config_for(self, dials: Mapping[str, Any], keys: Mapping[str, Any]) -> ConfigDict:
         return changed(self._config, {f"data.{name}": value for name, value in dials.items()} | dict(keys))
 
     def _warm_up(self, seed: int, critic: str | None = None) -> State:
         """A seed's state at step 0. It is the same for every task, so it is shown the longest."""
-        trainer, state = runs.load(self._config_for({"horizon": 32}, {"seed": seed, "critic.level": critic}))
+        trainer, state = runs.load(self.config_for({"horizon": 32}, {"seed": seed, "critic.level": critic}))
         *_, (state, _) = trainer.warm_up(state)
         return jax.device_get(state)
 
@@ -109,8 +109,8 @@ class Races:
         stored = locate(self._folder / task / f"{label}-{rate:g}-{split}-{seed}.json")
         if not stored.exists():
             keys = {**CREDITS[label], "optimizer.learning_rate": rate, "seed": seed, "data.split": split}
-            config = self._config_for(dials, keys)
-            result = race(config, self._start(seed, config.critic.level))
+            config = self.config_for(dials, keys)
+            result = race(config, self.start(seed, config.critic.level))
             print(f"{task}  {stored.stem}  {result}", flush=True)
             replace(stored, json.dumps(result).encode())
         return json.loads(stored.read_bytes())
