@@ -1,1 +1,11 @@
 """The experiments of docs/results.md. They are not installed with the package, and are no part of its API."""
+
+import json
+from pathlib import Path
+
+FIGURES = Path(__file__).with_name("figures")
+
+
+def stored(name: str) -> list[dict]:
+    """The records of a study's last run."""
+    return [json.loads(line) for line in (FIGURES / f"{name}.jsonl").read_text().splitlines()]

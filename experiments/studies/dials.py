@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, ScalarFormatter
 from ml_collections import ConfigDict
 
 from experiments import summary
@@ -47,9 +46,9 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
             panel.plot(episodes[solved], np.full(solved.sum(), place), ".", color=colour, alpha=0.4)
             panel.plot(episodes[~solved], np.full((~solved).sum(), place), "x", color=colour)
             panel.plot(races.geometric(np.log(episodes))[0], place, "|", color=colour, markersize=14, mew=2.5)
-        panel.set(title=title, xscale="log", xticks=[20, 50, 100, 200, 600], ylim=(len(arms) - 0.5, -0.5))
+        panel.set(title=title, xscale="log", ylim=(len(arms) - 0.5, -0.5))
         panel.set_yticks(range(len(arms)), list(arms))
-        panel.xaxis.set(major_formatter=ScalarFormatter(), minor_locator=NullLocator())
+        races.plain_ticks(panel.xaxis, [20, 50, 100, 200, 600])
         summary.tidy(panel)
     figure.supxlabel("episodes needed (dots: seeds; crosses: unsolved; bars: geometric mean)", fontsize="medium")
     return races.tables(tasks), figure

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, ScalarFormatter
 from ml_collections import ConfigDict
 
 from experiments import summary
@@ -39,9 +38,9 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
         mean, low, high = np.transpose([races.geometric(races.log_episodes(some)) for some in by_task])
         panel.plot(horizons, mean, color=colour, marker=marker, markersize=5, label=label)
         panel.fill_between(horizons, low, high, color=colour, alpha=0.13, linewidth=0)
-    panel.set(xscale="log", yscale="log", xticks=horizons, yticks=[10, 20, 50, 100, 200, 400])
-    for axis in (panel.xaxis, panel.yaxis):
-        axis.set(major_formatter=ScalarFormatter(), minor_locator=NullLocator())
+    panel.set(xscale="log", yscale="log")
+    races.plain_ticks(panel.xaxis, horizons)
+    races.plain_ticks(panel.yaxis, [10, 20, 50, 100, 200, 400])
     panel.set_xlabel("turns in an episode (lines: geometric mean over seeds; bands: its 95% interval)")
     panel.set_ylabel("episodes needed")
     figure.legend(loc="outside right center", frameon=False)

@@ -15,6 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from matplotlib.axis import Axis
+from matplotlib.ticker import NullLocator
 from ml_collections import ConfigDict
 
 from envs.suites.cues import Drill
@@ -158,6 +160,12 @@ def log_episodes(arm: Sequence[summary.Run]) -> np.ndarray:
 def geometric(logs: np.ndarray) -> np.ndarray:
     """A geometric mean over seeds, and the ends of its 95% t interval."""
     return np.exp(paired.bounds(logs))
+
+
+def plain_ticks(axis: Axis, ticks: Sequence[int]) -> None:
+    """Labels a logarithmic axis with these numbers alone."""
+    axis.set_ticks(ticks, [str(tick) for tick in ticks])
+    axis.set_minor_locator(NullLocator())
 
 
 def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:

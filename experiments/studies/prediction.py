@@ -1,0 +1,160 @@
+"""Does an audit before training rank the credits as training does?
+
+The measure is Spearman's correlation, within a task, between an audit's scores and how few episodes the credits needed
+on the other seeds of `horizons` or `dials`. It is averaged over a task's audits, and its interval is over the held-out
+tasks. A useful audit reaches 0.7, in under a tenth of the time that training the same credits took. `mt_ppo` is left
+out, since its critic knows nothing before training.
+"""
+
+import dataclasses
+import json
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.figure import Figure
+from ml_collections import ConfigDict
+from scipy import stats
+
+from experiments import paired, runs, summary
+from experiments.studies import dials, horizons, races, stored
+from rl.audit import audit
+from rl.run.workdir import locate, replace
+
+SEEDS = 3
+ARMS = {label: keys["credit"] for label, keys in races.CREDITS.items() if label != "mt_ppo"}
+TASKS = horizons.TASKS | {name: own for name, own in dials.TASKS.items() if own not in horizons.TASKS.values()}
+DEVELOPMENT = ("4 turns", "16 turns", "2 turns late")
+"""The tasks on which the audit's design and size were chosen. The others are held out."""
+PREDICTORS = {
+    "signal": "`signal`",
+    "correlation": "`correlation`",
+    "sign_agreement": "`sign_agreement`",
+    "one_run": "One run of each",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The size of an audit, and the scores that are read from it."""
+
+    scores: tuple[str, ...]
+    tasks: int
+    continuations: int
+    slots: int
+
+
+PLANS = (
+    Plan(("signal",), tasks=64, continuations=0, slots=16),
+    Plan(("correlation", "sign_agreement"), tasks=8, continuations=8, slots=64),
+)
+
+
+def get_config() -> ConfigDict:
+    return races.get_config()
+
+
+def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
+    """A record for each task, seed and credit, with each predictor's score and this credit's share of its seconds."""
+    track, found = races.Races(config, workdir.with_name("races")), []
+    for name, own in TASKS.items():
+        raced = stored("horizons" if name in horizons.TASKS else "dials")
+        trained = summary.by_label(run for run in raced if run["dials"] == own)
+        for seed in range(config.seed, config.seed + seeds):
+            kept = locate(workdir / f"{name}-{seed}.json")
+            if not kept.exists():
+                replace(kept, json.dumps(audited(track, own, seed)).encode())
+            for label, scores in json.loads(kept.read_bytes()).items():
+                found.append({"label": label, "seed": seed, "dials": own} | scores | _training(trained[label], seed))
+    return found
+
+
+def audited(track: races.Races, own: Mapping[str, Any], seed: int) -> dict[str, dict[str, float | None]]:
+    """Each credit's scores on a seed's first policy. A score that the audit does not know is None."""
+    found: dict[str, dict[str, float | None]] = {label: {} for label in ARMS}
+    warmed = jax.tree.map(jnp.array, track.start(seed, None).policy.params)
+    for plan in PLANS:
+        wide = {"sampling.slots": plan.slots, "sampling.rows": plan.slots, "sampling.prefill_tokens": 4 * plan.slots}
+        config = track.config_for(own, {"seed": seed, **wide})
+        trainer, state = runs.load(config)
+        policy, suite = dataclasses.replace(state.policy, params=warmed), trainer.suite
+        sizes = {"group": config.batch.group, "batch": config.batch.tasks, "continuations": plan.continuations}
+        began = time.process_time()
+        report = audit(policy, suite.env, suite.train[: plan.tasks], ARMS, seed=seed, **sizes)
+        seconds = time.process_time() - began
+        for score in plan.scores:
+            for label, figure in getattr(report, score).items():
+                found[label][score] = None if np.isnan(figure.value) else round(figure.value, 4)
+                found[label][f"{score}_seconds"] = round(seconds / len(ARMS), 2)
+    return found
+
+
+def _training(arm: Sequence[summary.Run], seed: int) -> dict[str, float]:
+    """What the other seeds needed, what all seeds cost, and this seed's own run as a predictor."""
+    (same,) = (run for run in arm if run["seed"] == seed)
+    others = [run for run in arm if run is not same]
+    return {
+        "episodes": round(races.geometric(races.log_episodes(others))[0], 1),
+        "seconds": round(sum(run["seconds"] for run in arm), 1),
+        "one_run": -same["episodes"],
+        "one_run_seconds": same["seconds"],
+    }
+
+
+def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+    tasks = races.by_task(found, TASKS)
+    audits = {name: _by_seed(some) for name, some in tasks.items()}
+    held_out = [name for name in tasks if name not in DEVELOPMENT]
+    ranks = {
+        name: [np.mean([rank_correlation(one, score) for one in some]) for score in PREDICTORS]
+        for name, some in audits.items()
+    }
+
+    lines = [["Rank correlation with training", *PREDICTORS.values()]]
+    lines += [[f"{name} (development)", *(f"{rank:.2f}" for rank in ranks[name])] for name in DEVELOPMENT]
+    lines += [[name, *(f"{rank:.2f}" for rank in ranks[name])] for name in held_out]
+    by_predictor = np.transpose([ranks[name] for name in held_out])
+    means = ("{:.2f} ({:.2f} to {:.2f})".format(*paired.bounds(values).clip(-1, 1)) for values in by_predictor)
+    lines.append(["**Mean of the held-out tasks**", *means])
+
+    def seconds(key: str) -> float:
+        """The sum over held-out tasks of the median over seeds, which leaves compiling out."""
+        return sum(np.median([sum(run[key] for run in one) for one in audits[name]]) for name in held_out)
+
+    costs = (seconds(f"{score}_seconds") / seconds("seconds") for score in PREDICTORS)
+    lines.append(["**Cost, as a share of training**", *(f"{cost:.3f}" for cost in costs)])
+    return [summary.markdown(lines)], _plot({name: audits[name][0] for name in held_out})
+
+
+def _by_seed(task: Sequence[summary.Run]) -> list[list[summary.Run]]:
+    return [[run for run in task if run["seed"] == seed] for seed in sorted({run["seed"] for run in task})]
+
+
+def rank_correlation(credits: Sequence[summary.Run], score: str) -> float:
+    """How well a higher score goes with fewer episodes. An audit that gives no ranking counts as 0."""
+    scores, needed = np.array([(run[score], run["episodes"]) for run in credits], float).T
+    has_ranking = np.ptp(scores) > 0 and np.ptp(needed) > 0
+    return float(stats.spearmanr(scores, -needed).statistic) if has_ranking else 0.0
+
+
+def _plot(audits: Mapping[str, Sequence[summary.Run]]) -> Figure:
+    """A panel for one audit of each task."""
+    colours = dict(zip(races.CREDITS, summary.COLOURS, strict=True))
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    panels = figure.subplots(2, -(-len(audits) // 2), sharey=True).ravel()
+    for panel, (title, credits) in zip(panels, audits.items(), strict=False):
+        for run in credits:
+            panel.plot(np.float64(run["signal"]), run["episodes"], "o", color=colours[run["label"]])
+        panel.set(title=title, yscale="log")
+        races.plain_ticks(panel.yaxis, [10, 30, 100, 300, 600])
+        summary.tidy(panel)
+    for spare in panels[len(audits) :]:
+        spare.axis("off")
+    panels[-1].legend(panels[0].lines, list(ARMS), loc="center", frameon=False)
+    figure.supxlabel("signal before training, on the first seed", fontsize="medium")
+    figure.supylabel("episodes needed", fontsize="medium")
+    return figure
