@@ -70,6 +70,7 @@ def compare(
     if len({name.lower() for name in folders.values()} - {"", "warmup"}) < len(folders):
         raise ValueError(f"The labels {list(folders)} must make distinct folder names, and 'warmup' is taken.")
 
+    config = _with_stored_warmup(config, root)
     first = to_settings(config).seed
     plan = [
         _plan(config, label, arm, seed, root) for seed in range(first, first + seeds) for label, arm in credits.items()
@@ -103,6 +104,14 @@ def compare(
     lines = ",\n".join(json.dumps(run, separators=(",", ":")) for run in results.values())
     replace(root / "results.json", f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n'.encode())
     return redraw(root, score=score, target=target)
+
+
+def _with_stored_warmup(config: ConfigDict, root: epath.Path) -> ConfigDict:
+    """New arms and seeds warm up for as long as the stored ones did, even where the default is now another."""
+    shared = sorted(root.glob("seed-*/warmup"))
+    unshared = sorted(path for path in root.glob("seed-*/*") if path.is_dir() and "warmup.steps" not in path.name)
+    stored = next(filter(None, map(runs.stored_config, shared + unshared)), {})
+    return changed(config, {"warmup.steps": int(settled(to_settings(config), stored).warmup.steps)})
 
 
 def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) -> _Run:

@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 
 from experiments import optax_text
 from rl.credit.presets import resolve
-from rl.settings import CLIPS, Default, Settings
+from rl.settings import CLIPS, Default, DefaultSteps, Settings
 from sampling.prefixes import common_prefix
 
 FREE = (
@@ -87,7 +87,11 @@ def settled(settings: Settings, stored: Mapping[str, Any]) -> Settings:
         if isinstance(getattr(settings.loss, name), Default) and was.get(name) == ppo
     }
     loss = dataclasses.replace(settings.loss, **clips)
-    return dataclasses.replace(settings, loss=loss, template=dataclasses.replace(settings.template, date=date))
+    warmup = settings.warmup
+    if isinstance(warmup.steps, DefaultSteps) and "warmup" in stored:
+        warmup = dataclasses.replace(warmup, steps=stored["warmup"]["steps"])
+    template = dataclasses.replace(settings.template, date=date)
+    return dataclasses.replace(settings, loss=loss, warmup=warmup, template=template)
 
 
 def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tuple[Any, Any]]:

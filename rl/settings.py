@@ -76,6 +76,10 @@ class Default(float):
     """A number that nobody chose, and that another key may therefore decide."""
 
 
+class DefaultSteps(int):
+    """A shipped config's `warmup.steps`. A stored run keeps its own, so it resumes after that config is tuned."""
+
+
 CLIPS = {"clip": (0.2, 0.2), "cispo": (0.2, 4.0), "gspo": (3e-4, 4e-4)}
 """Each loss's `clip_low` and `clip_high`. CISPO caps its ratio at 5, and has no lower bound to use the first."""
 

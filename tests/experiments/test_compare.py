@@ -15,6 +15,7 @@ from experiments.config import load_config, to_settings
 from experiments.stored_config import to_json
 from rl.credit import mt_grpo
 from rl.run.workdir import Writer, load_metrics, locate
+from rl.settings import DefaultSteps
 
 FINAL = {"grpo_or": [0.1, 0.4, 0.25], "tree_mt_grpo:forks.tree=2": [0.5, 0.75, 0.7]}
 ARMS = {"grpo_or": "grpo_or", "tree_mt_grpo:forks.tree=2": {"credit": "tree_mt_grpo", "forks.tree": 2}}
@@ -38,6 +39,17 @@ def finished(tmp_path):
 def cells(table):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if line.startswith("|")]
     return {row[0]: row[1:] for row in rows}
+
+
+def test_a_new_arm_warms_up_as_the_stored_ones_did_under_an_earlier_default(finished, monkeypatch):
+    def train_with(config, workdir, prints):
+        raise InterruptedError(config.warmup.steps)
+
+    config = load_config("smoke", NO_MODEL)
+    had, config.warmup.steps = config.warmup.steps, DefaultSteps(config.warmup.steps + 1)
+    monkeypatch.setattr(runs, "train_with", train_with)
+    with pytest.raises(InterruptedError, match=f"^{had}$"):
+        compare(config, {"new": "rloo"}, finished, seeds=1)
 
 
 def test_finished_runs_load_no_model_and_give_t_intervals(finished, monkeypatch, capsys):

@@ -125,6 +125,19 @@ def test_a_stored_run_keeps_the_clip_that_it_had(tmp_path):
     )
 
 
+def test_a_stored_run_keeps_its_warm_up_unless_the_user_chose_another(tmp_path):
+    workdir = shutil.copytree(FIXTURES / "format1", tmp_path / "run")
+    config = load_config(str(FIXTURES / "format1.py"))
+    had = config.warmup.steps
+    config.warmup.steps = had + 1
+    with pytest.raises(ValueError, match=f"warmup.steps was {had}"):
+        runs.train(config, workdir)
+    config.warmup.steps = load_config("almanac").warmup.steps
+    trainer, _ = runs.train(config, workdir)
+    stored = json.loads((workdir / "config.json").read_text())
+    assert trainer.settings.warmup.steps == stored["warmup"]["steps"] == had != config.warmup.steps
+
+
 @pytest.mark.parametrize("missing", [None, math.nan])
 def test_a_metric_is_a_mean_over_the_episodes_that_have_it(missing):
     class Measuring(tiny.Chatter):
