@@ -2,14 +2,15 @@
 
 import json
 import re
+import statistics
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from envs import Reply
-from experiments.studies import dummy_call, length, races
-from experiments.studies.__main__ import FIGURES, STUDIES, redraw
+from experiments.studies import dummy_call, length, prediction, races, stored
+from experiments.studies.__main__ import STUDIES, redraw
 from experiments.studies.arms import paying
 from rl.credit import Group, check_credit, mt_grpo
 
@@ -33,10 +34,9 @@ def test_the_manual_is_what_the_stored_figures_give(tmp_path):
 @pytest.mark.parametrize("name", STUDIES)
 def test_no_arm_or_seed_is_left_out(name):
     study = STUDIES[name]
-    runs = map(json.loads, (FIGURES / f"{name}.jsonl").read_text().splitlines())
     seeds = study.get_config().seed + np.arange(study.SEEDS)
     planned = [(label, seed) for label in study.ARMS for seed in seeds] * len(getattr(study, "TASKS", [1]))
-    assert sorted((run["label"], run["seed"]) for run in runs) == sorted(planned)
+    assert sorted((run["label"], run["seed"]) for run in stored(name)) == sorted(planned)
 
 
 def test_an_arm_learns_from_its_own_rewards_alone():
@@ -85,6 +85,22 @@ def test_the_rate_is_tuned_on_other_seeds_and_tasks_than_those_reported(tmp_path
     assert {(run["rate"], run["seed"]) for run in found} == {(8e-3, 20), (8e-3, 21)}
 
 
+@pytest.mark.parametrize(
+    ("scores", "expected"), [([3, 2, 1], 1), ([1, 2, 3], -1), ([3, 1, 2], 0.5), ([1, 1, 1], 0), ([None] * 3, 0)]
+)
+def test_an_audit_is_right_when_its_highest_score_needs_the_fewest_episodes(scores, expected):
+    credits = [{"signal": score, "episodes": needed} for score, needed in zip(scores, (10, 20, 600), strict=True)]
+    assert prediction.rank_correlation(credits, "signal") == pytest.approx(expected)
+
+
+def test_the_audits_are_compared_with_the_stored_races_of_other_seeds():
+    raced = stored("horizons") + [run for run in stored("dials") if run["dials"] != {"horizon": 8}]
+    for record in stored("prediction"):
+        arm = [run for run in raced if (run["label"], run["dials"]) == (record["label"], record["dials"])]
+        others = [run["episodes"] for run in arm if run["seed"] != record["seed"]]
+        assert record["episodes"] == pytest.approx(statistics.geometric_mean(others), abs=0.051)
+
+
 @pytest.mark.slow
 def test_a_turns_own_reward_wins_a_race_unless_it_comes_late(tmp_path, monkeypatch):
     monkeypatch.setattr(races, "TUNING_SEEDS", ())
@@ -96,6 +112,14 @@ def test_a_turns_own_reward_wins_a_race_unless_it_comes_late(tmp_path, monkeypat
     assert own["solved"] and own["episodes"] < whole["episodes"]
     whole, own = track.of_every_credit({"horizon": 8, "delay": 8, "bait": 0.25}, seeds=1)
     assert whole["solved"] and not own["solved"]
+
+
+@pytest.mark.slow
+def test_an_audit_finds_that_a_bait_turns_mt_grpos_gradient_around(tmp_path):
+    config = races.get_config()
+    config.mesh.fsdp = 1
+    scores = prediction.audited(races.Races(config, tmp_path), {"horizon": 4, "delay": 4, "bait": 0.25}, seed=0)
+    assert scores["mt_grpo"]["signal"] < 0 < scores["reward_to_go"]["signal"]
 
 
 @pytest.mark.slow

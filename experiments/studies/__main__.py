@@ -7,7 +7,9 @@ from pathlib import Path
 
 from experiments import cli, summary
 from experiments.studies import (
+    FIGURES,
     critic,
+    dials,
     dilemma,
     dummy_call,
     horizons,
@@ -15,13 +17,17 @@ from experiments.studies import (
     length,
     paper,
     poker,
+    prediction,
     searches,
     signalling,
     staleness,
+    stored,
 )
 
 STUDIES = {
     "horizons": horizons,
+    "dials": dials,
+    "prediction": prediction,
     "paper": paper,
     "dummy_call": dummy_call,
     "length": length,
@@ -33,15 +39,13 @@ STUDIES = {
     "poker": poker,
     "dilemma": dilemma,
 }
-FIGURES = Path(__file__).with_name("figures")
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def redraw(docs: Path) -> None:
     """Rewrites each study's plot, and its tables, which stand between two comments on one page of the manual."""
     for name, study in STUDIES.items():
-        lines = (FIGURES / f"{name}.jsonl").read_text().splitlines()
-        tables, figure = study.draw([json.loads(line) for line in lines])
+        tables, figure = study.draw(stored(name))
         (page,) = (page for page in docs.glob("*.md") if f"<!-- {name} -->" in page.read_text(encoding="utf-8"))
         marked = rf"(?<=<!-- {name} -->\n)(.*)(?=<!-- /{name} -->)"
         before, _, after = re.split(marked, page.read_text(encoding="utf-8"), flags=re.S)
