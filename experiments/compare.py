@@ -6,7 +6,7 @@ import gc
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,9 @@ def compare(
     if len({name.lower() for name in folders.values()} - {"", "warmup"}) < len(folders):
         raise ValueError(f"The labels {list(folders)} must make distinct folder names, and 'warmup' is taken.")
 
-    config = _with_stored_warmup(config, root)
+    keys_of = {label: run.get("keys") or () for (label, _), run in results.items()}
+    keys_of |= {label: arm for label, arm in credits.items() if isinstance(arm, Mapping)}
+    config = _with_stored_warmup(config, root, keys_of)
     first = to_settings(config).seed
     plan = [
         _plan(config, label, arm, seed, root) for seed in range(first, first + seeds) for label, arm in credits.items()
@@ -106,12 +108,14 @@ def compare(
     return redraw(root, score=score, target=target)
 
 
-def _with_stored_warmup(config: ConfigDict, root: epath.Path) -> ConfigDict:
+def _with_stored_warmup(config: ConfigDict, root: epath.Path, keys_of: Mapping[str, Collection[str]]) -> ConfigDict:
     """New arms and seeds warm up for as long as the stored ones did, even where the default is now another."""
-    shared = sorted(root.glob("seed-*/warmup"))
-    unshared = sorted(path for path in root.glob("seed-*/*") if path.is_dir() and "warmup.steps" not in path.name)
-    stored = next(filter(None, map(runs.stored_config, shared + unshared)), {})
-    return changed(config, {"warmup.steps": int(settled(to_settings(config), stored).warmup.steps)})
+    settings = to_settings(config)
+    chose_its_own = {_folder(label) for label, keys in keys_of.items() if "warmup.steps" in keys}
+    for earlier in root.glob("seed-*/*"):
+        if earlier.is_dir() and earlier.name not in chose_its_own and "warmup.steps" not in earlier.name:
+            settings = settled(settings, runs.stored_config(earlier))
+    return changed(config, {"warmup.steps": int(settings.warmup.steps)})
 
 
 def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) -> _Run:
@@ -153,7 +157,7 @@ def changed(config: ConfigDict, keys: Mapping[str, Any]) -> ConfigDict:
             raise ValueError(f"An arm cannot replace the whole section {key!r}: name its keys, as in '{key}.KEY'.")
         *parents, last = key.split(".")
         functools.reduce(lambda section, parent: section.setdefault(parent, {}), parents, values)[last] = value
-    return ConfigDict(values)
+    return ConfigDict(values, type_safe=False)
 
 
 def _check(run: _Run) -> None:

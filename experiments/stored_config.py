@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 
 from experiments import optax_text
 from rl.credit.presets import resolve
-from rl.settings import CLIPS, Default, DefaultSteps, Settings
+from rl.settings import CLIPS, Default, Retuned, Settings
 from sampling.prefixes import common_prefix
 
 FREE = (
@@ -88,7 +88,7 @@ def settled(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     }
     loss = dataclasses.replace(settings.loss, **clips)
     warmup = settings.warmup
-    if isinstance(warmup.steps, DefaultSteps) and "warmup" in stored:
+    if isinstance(warmup.steps, Retuned) and "warmup" in stored and stored["warmup"]["steps"] == warmup.steps.was:
         warmup = dataclasses.replace(warmup, steps=stored["warmup"]["steps"])
     template = dataclasses.replace(settings.template, date=date)
     return dataclasses.replace(settings, loss=loss, warmup=warmup, template=template)

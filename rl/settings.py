@@ -76,8 +76,15 @@ class Default(float):
     """A number that nobody chose, and that another key may therefore decide."""
 
 
-class DefaultSteps(int):
-    """A shipped config's `warmup.steps`. A stored run keeps its own, so it resumes after that config is tuned."""
+class Retuned(int):
+    """A shipped config's `warmup.steps`, which replaces the number `was`. A stored run that has `was` keeps it."""
+
+    was: int | None
+
+    def __new__(cls, steps: int, was: int | None = None) -> "Retuned":
+        retuned = super().__new__(cls, steps)
+        retuned.was = was
+        return retuned
 
 
 CLIPS = {"clip": (0.2, 0.2), "cispo": (0.2, 4.0), "gspo": (3e-4, 4e-4)}

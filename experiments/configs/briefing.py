@@ -9,7 +9,6 @@ from experiments.configs import almanac
 def get_config() -> ConfigDict:
     config = almanac.get_config()
     config.suite = briefing
-    config.steps = 12
     config.seats.update(searcher="policy", answerer="own")
     config.sampling.max_turn_tokens = 32
     config.warmup.update(steps=24, examples=8)

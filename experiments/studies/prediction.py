@@ -9,7 +9,7 @@ out, since its critic knows nothing before training.
 import dataclasses
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from rl.run.workdir import locate, replace
 
 SEEDS = 3
 ARMS = {label: keys["credit"] for label, keys in races.CREDITS.items() if label != "mt_ppo"}
+PRESETS = [label for label, credit in ARMS.items() if isinstance(credit, str)]
 TASKS = horizons.TASKS | {name: own for name, own in dials.TASKS.items() if own not in horizons.TASKS.values()}
 DEVELOPMENT = ("4 turns", "16 turns", "2 turns late")
 """The tasks on which the audit's design and size were chosen. The others are held out."""
@@ -109,24 +110,26 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     tasks = races.by_task(found, TASKS)
     audits = {name: _by_seed(some) for name, some in tasks.items()}
     held_out = [name for name in tasks if name not in DEVELOPMENT]
-    ranks = {
-        name: [np.mean([rank_correlation(one, score) for one in some]) for score in PREDICTORS]
-        for name, some in audits.items()
-    }
+
+    def ranks(name: str, credits: Collection[str] = ARMS) -> np.ndarray:
+        """Each predictor's mean over the audits of a task."""
+        chosen = [[run for run in one if run["label"] in credits] for one in audits[name]]
+        return np.mean([[rank_correlation(one, score) for score in PREDICTORS] for one in chosen], axis=0)
 
     lines = [["Rank correlation with training", *PREDICTORS.values()]]
-    lines += [[f"{name} (development)", *(f"{rank:.2f}" for rank in ranks[name])] for name in DEVELOPMENT]
-    lines += [[name, *(f"{rank:.2f}" for rank in ranks[name])] for name in held_out]
-    by_predictor = np.transpose([ranks[name] for name in held_out])
-    means = ("{:.2f} ({:.2f} to {:.2f})".format(*paired.bounds(values).clip(-1, 1)) for values in by_predictor)
-    lines.append(["**Mean of the held-out tasks**", *means])
+    lines += [[f"{name} (development)", *(f"{rank:.2f}" for rank in ranks(name))] for name in DEVELOPMENT]
+    lines += [[name, *(f"{rank:.2f}" for rank in ranks(name))] for name in held_out]
+    for title, credits in {"**Mean of the held-out variants**": ARMS, "The same, among the presets": PRESETS}.items():
+        by_predictor = np.transpose([ranks(name, credits) for name in held_out])
+        bounds = (paired.bounds(values).clip(-1, 1) for values in by_predictor)
+        lines.append([title, *("{:.2f} ({:.2f} to {:.2f})".format(*mean) for mean in bounds)])
 
     def seconds(key: str) -> float:
         """The sum over held-out tasks of the median over seeds, which leaves compiling out."""
         return sum(np.median([sum(run[key] for run in one) for one in audits[name]]) for name in held_out)
 
     costs = (seconds(f"{score}_seconds") / seconds("seconds") for score in PREDICTORS)
-    lines.append(["**Cost, as a share of training**", *(f"{cost:.3f}" for cost in costs)])
+    lines.append(["**Cost, over that of training all seeds**", *(f"{cost:.2f}" for cost in costs)])
     return [summary.markdown(lines)], _plot({name: audits[name][0] for name in held_out})
 
 

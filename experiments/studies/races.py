@@ -175,9 +175,14 @@ def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:
     for label in columns[0]:
         needed.append([label, *(_needed(arms[label]) for arms in columns)])
         if label != BASELINE:
-            leads = (geometric(log_episodes(arms[BASELINE]) - log_episodes(arms[label])) for arms in columns)
-            faster.append([label, *("{:.2f} ({:.2f} to {:.2f})".format(*lead) for lead in leads)])
+            faster.append([label, *(_lead(arms[label], arms[BASELINE]) for arms in columns)])
     return [summary.markdown(needed), summary.markdown(faster)]
+
+
+def _lead(arm: Sequence[summary.Run], baseline: Sequence[summary.Run]) -> str:
+    if not any(run["solved"] for run in arm):
+        return "never solved"
+    return "{:.2f} ({:.2f} to {:.2f})".format(*geometric(log_episodes(baseline) - log_episodes(arm)))
 
 
 def _needed(arm: Sequence[summary.Run]) -> str:

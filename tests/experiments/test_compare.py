@@ -15,7 +15,7 @@ from experiments.config import load_config, to_settings
 from experiments.stored_config import to_json
 from rl.credit import mt_grpo
 from rl.run.workdir import Writer, load_metrics, locate
-from rl.settings import DefaultSteps
+from rl.settings import Retuned
 
 FINAL = {"grpo_or": [0.1, 0.4, 0.25], "tree_mt_grpo:forks.tree=2": [0.5, 0.75, 0.7]}
 ARMS = {"grpo_or": "grpo_or", "tree_mt_grpo:forks.tree=2": {"credit": "tree_mt_grpo", "forks.tree": 2}}
@@ -41,15 +41,21 @@ def cells(table):
     return {row[0]: row[1:] for row in rows}
 
 
-def test_a_new_arm_warms_up_as_the_stored_ones_did_under_an_earlier_default(finished, monkeypatch):
+@pytest.mark.parametrize("by_default", [True, False])
+def test_a_new_arm_has_an_earlier_defaults_warm_up_but_not_another_arms_choice(tmp_path, monkeypatch, by_default):
     def train_with(config, workdir, prints):
         raise InterruptedError(config.warmup.steps)
 
     config = load_config("smoke", NO_MODEL)
-    had, config.warmup.steps = config.warmup.steps, DefaultSteps(config.warmup.steps + 1)
+    config.warmup.steps = 3
+    writer = Writer(locate(tmp_path / "seed-0" / "old"))
+    writer.begin(to_json(to_settings(config)))
+    writer.add_row({"step": config.steps, "eval/exact_match": 0.5, "eval/tasks": 8})
+    config.warmup.steps = Retuned(5, was=3)
+    arms = {"old": {} if by_default else {"warmup.steps": 3}, "new": "rloo"}
     monkeypatch.setattr(runs, "train_with", train_with)
-    with pytest.raises(InterruptedError, match=f"^{had}$"):
-        compare(config, {"new": "rloo"}, finished, seeds=1)
+    with pytest.raises(InterruptedError, match="^3$" if by_default else "^5$"):
+        compare(config, arms, tmp_path, seeds=1)
 
 
 def test_finished_runs_load_no_model_and_give_t_intervals(finished, monkeypatch, capsys):

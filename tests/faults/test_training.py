@@ -1,5 +1,6 @@
 """Ways in which training could go wrong in silence."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -24,6 +25,7 @@ from experiments import runs
 from experiments.config import load_config
 from models.scratch import scratch_tokenizer
 from rl.run.metrics import pass_at_k, summarise
+from rl.settings import Retuned
 from sampling.chat import Chat
 from sampling.rollout import demonstrate
 from sampling.settings import Request, Sampling
@@ -125,14 +127,15 @@ def test_a_stored_run_keeps_the_clip_that_it_had(tmp_path):
     )
 
 
-def test_a_stored_run_keeps_its_warm_up_unless_the_user_chose_another(tmp_path):
+def test_a_stored_run_keeps_its_warm_up_only_if_that_was_the_default(tmp_path):
     workdir = shutil.copytree(FIXTURES / "format1", tmp_path / "run")
     config = load_config(str(FIXTURES / "format1.py"))
     had = config.warmup.steps
-    config.warmup.steps = had + 1
-    with pytest.raises(ValueError, match=f"warmup.steps was {had}"):
-        runs.train(config, workdir)
-    config.warmup.steps = load_config("almanac").warmup.steps
+    for steps in (had + 1, Retuned(had + 1, was=had + 2)):
+        config.warmup.steps = steps
+        with pytest.raises(ValueError, match=f"warmup.steps was {had}"):
+            runs.train(config, workdir)
+    config.warmup.steps = copy.deepcopy(Retuned(had + 1, was=had))
     trainer, _ = runs.train(config, workdir)
     stored = json.loads((workdir / "config.json").read_text())
     assert trainer.settings.warmup.steps == stored["warmup"]["steps"] == had != config.warmup.steps
