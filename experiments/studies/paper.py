@@ -1,4 +1,9 @@
-"""The paper's comparison on `squad`, with a control that normalises the rewards apart but pays every turn alike."""
+"""The paper's comparison on `squad`: does `mt_grpo` answer more held-out questions than credit by whole episodes?
+
+The measure is greedy exact match after the last step, as a difference from `mt_grpo` that is paired by seed. A second
+measure is the mean exact match of the training episodes, which also shows which arm learns sooner. `grpo_separate` is
+the control: it normalises the rewards apart, as `mt_grpo` does, but pays every turn alike.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +23,7 @@ CURVES = (*SCORES, "end/turns")
 
 def get_config() -> ConfigDict:
     config = squad.get_config()
-    config.steps = 8
+    config.steps = 16
     config.eval.update(tasks=128, sampled_tasks=0)
     return config
 
