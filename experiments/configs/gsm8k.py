@@ -1,4 +1,7 @@
-"""SmolLM2-135M on GSM8K with a calculator. `data.path` is a folder with `train.jsonl` and `test.jsonl`."""
+"""GSM8K with a calculator. `data.path` is a folder with `train.jsonl` and `test.jsonl`.
+
+This is a template for a larger `model.name`: SmolLM2-135M does not learn it.
+"""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,7 @@
-"""SmolLM2-135M on two-hop questions. `data.path` is a HotpotQA or MuSiQue file; by default, `almanac`."""
+"""Two-hop questions. `data.path` is a HotpotQA or MuSiQue file; by default, `almanac`.
+
+This is a template for a larger `model.name`: SmolLM2-135M does not learn it.
+"""
 
 from ml_collections import ConfigDict
 
