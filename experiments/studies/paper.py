@@ -8,6 +8,7 @@ the control: it normalises the rewards apart, as `mt_grpo` does, but pays every 
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
@@ -34,10 +35,29 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
 
 def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     arms = summary.by_label(runs)
-    lines = [["Credit", "Tool use", "Retrieval hit", "Exact match", "By seed", "Over `grpo_or`"]]
-    for label, arm, place in [("before RL", arms["grpo_or"], 0), *((*pair, -1) for pair in arms.items())]:
+    return [_held_out(arms), _leads(arms)], curves_figure(arms, CURVES)
+
+
+def _held_out(arms: summary.Arms) -> str:
+    lines = [["Credit", "Tool use", "Retrieval hit", "Exact match", "By seed"]]
+    for label, arm, place in [("before RL", arms["mt_grpo"], 0), *((*pair, -1) for pair in arms.items())]:
         scores = [at(arm, f"eval/{name}", place) for name in SCORES]
-        lead = summary.interval(scores[-1] - at(arms["grpo_or"], "eval/exact_match"), 2)
-        cells = [*(summary.interval(score, 2) for score in scores), " ".join(f"{x:.2f}" for x in scores[-1])]
-        lines.append([label, *cells, "" if arm is arms["grpo_or"] else lead])
-    return [summary.markdown(lines)], curves_figure(arms, CURVES)
+        by_seed = " ".join(f"{score:.2f}" for score in scores[-1])
+        lines.append([label, *(summary.interval(score, 2) for score in scores), by_seed])
+    return summary.markdown(lines)
+
+
+def _leads(arms: summary.Arms) -> str:
+    lines = [["Lead of `mt_grpo` over", "Held-out exact match", "Training exact match", "Sampled tokens, ratio"]]
+    tokens = {label: sum(run["sampled"] for run in arm) for label, arm in arms.items()}
+    for label, arm in arms.items():
+        if label != "mt_grpo":
+            leads = _measures(arms["mt_grpo"]) - _measures(arm)
+            lines.append([label, *map(summary.interval, leads), f"{tokens['mt_grpo'] / tokens[label]:.2f}"])
+    return summary.markdown(lines)
+
+
+def _measures(arm: Sequence[summary.Run]) -> np.ndarray:
+    """Each seed's last held-out exact match, and below that its mean in training."""
+    _, training = summary.by_step(arm, "exact_match")
+    return np.array([at(arm, "eval/exact_match"), training.mean(axis=1)])
