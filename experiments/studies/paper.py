@@ -16,7 +16,7 @@ from experiments import summary
 from experiments.configs import squad
 from experiments.studies.arms import at, curves_figure, train
 
-SEEDS = 4
+SEEDS = 5
 ARMS = {name: name for name in ("grpo_or", "grpo_mr", "grpo_separate", "mt_grpo")}
 SCORES = ("tool_use", "retrieval_hit", "exact_match")
 CURVES = (*SCORES, "end/turns")
