@@ -16,7 +16,7 @@ OVER = "The episode is over: it has used its turns or its context, or the run ha
 
 @dataclass(eq=False)
 class Exchange:
-    """A request, and its answer once there is one. It is `abandoned` if its client hung up before that."""
+    """A request, and its answer once there is one. It is `abandoned` if its client left before that."""
 
     request: ChatRequest
     answer: Future[Completion] = field(default_factory=Future)
@@ -71,6 +71,8 @@ class Inbox:
             self._changed.notify_all()
             for exchange in self.exchanges:
                 if not exchange.answer.done():
+                    # An agent that gives up can return before the server sees its connection close.
+                    exchange.abandoned = True
                     exchange.answer.set_exception(ApiError(400, OVER, "episode_over"))
 
 

@@ -193,6 +193,24 @@ def test_an_agent_that_gives_up_on_a_reply_is_not_blamed_for_its_answer():
     assert "timeout=None" in tiny.scripted(partial(Late, agent=agent), "Lima<|end|>", using=roomy()).error
 
 
+def test_an_agent_that_returns_before_its_hang_up_is_noticed_is_not_blamed_either():
+    sampled = threading.Event()
+
+    class Outlived(AgentEnv):
+        def step(self, reply, clip):
+            sampled.set()
+            self._inbox.wait_for(1)  # No second request comes, so this waits for the agent to return.
+            return super().step(reply, clip)
+
+    def agent(task, endpoint):
+        threading.Thread(target=post, args=(endpoint, {"model": "any", "messages": HELLO})).start()
+        sampled.wait()
+        return "unknown"
+
+    episode = tiny.scripted(partial(Outlived, agent=agent), "Lima<|end|>", using=roomy())
+    assert not episode.valid and "timeout=None" in episode.error
+
+
 def nudging(task, endpoint):
     reply = asking(endpoint)(messages=HELLO, tools=[ECHO]).choices[0].message
     if not reply.tool_calls:
