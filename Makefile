@@ -40,9 +40,8 @@ benchmark: $(VENV)/.installed-test
 
 # It installs nothing, so that it runs offline: in the virtual environment if there is one, and else in $(PYTHON).
 gpu-check: HERE = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-gpu-check:  ## The kernels against dense attention, then speed and logp_gap beside torch, on one GPU.
-	$(HERE) -m pytest -q -m gpu tests/models/test_attention.py
-	$(HERE) -m experiments.benchmark.gpu
+gpu-check:  ## On a GPU or a TPU: a run that learns, the kernels, speed, and the peer. ARGS=--small tries it on a CPU.
+	$(HERE) -u -m experiments.device_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

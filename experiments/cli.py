@@ -75,7 +75,13 @@ def use_compilation_cache(workdir: str | os.PathLike | None = None) -> None:
         folder = str(locate(workdir) / "compiled")
     else:
         folder = str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "turncredit", "jax"))
+    keep_programs_in(folder)
+
+
+def keep_programs_in(folder: str) -> None:
+    """Makes a folder the compilation cache. JAX would leave out the small programs, which add up to many seconds."""
     jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def print_json(row: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import argparse
 import functools
 import gc
 import json
+import operator
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
@@ -72,7 +73,8 @@ def compare(
 
     keys_of = {label: run.get("keys") or () for (label, _), run in results.items()}
     keys_of |= {label: arm for label, arm in credits.items() if isinstance(arm, Mapping)}
-    config = _with_stored_warmup(config, root, keys_of)
+    for shared in ("warmup.steps", "model.dtype"):
+        config = _as_stored(shared, config, root, keys_of)
     first = to_settings(config).seed
     plan = [
         _plan(config, label, arm, seed, root) for seed in range(first, first + seeds) for label, arm in credits.items()
@@ -108,14 +110,16 @@ def compare(
     return redraw(root, score=score, target=target)
 
 
-def _with_stored_warmup(config: ConfigDict, root: epath.Path, keys_of: Mapping[str, Collection[str]]) -> ConfigDict:
-    """New arms and seeds warm up for as long as the stored ones did, even where the default is now another."""
+def _as_stored(key: str, config: ConfigDict, root: epath.Path, keys_of: Mapping[str, Collection[str]]) -> ConfigDict:
+    """New arms and seeds have a key as the stored ones had it, even where its default is now another."""
     settings = to_settings(config)
-    chose_its_own = {_folder(label) for label, keys in keys_of.items() if "warmup.steps" in keys}
+    chose_its_own = {_folder(label) for label, keys in keys_of.items() if key in keys}
     for earlier in root.glob("seed-*/*"):
-        if earlier.is_dir() and earlier.name not in chose_its_own and "warmup.steps" not in earlier.name:
-            settings = settled(settings, runs.stored_config(earlier))
-    return changed(config, {"warmup.steps": int(settings.warmup.steps)})
+        shares = earlier.is_dir() and earlier.name not in chose_its_own and key not in earlier.name
+        if shares and (stored := runs.stored_config(earlier)):
+            settings = settled(settings, stored)
+    value = operator.attrgetter(key)(settings)
+    return changed(config, {key: int(value) if isinstance(value, int) else value})
 
 
 def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) -> _Run:

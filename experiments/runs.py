@@ -17,7 +17,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from envs.protocol import EARLIER, Suite
-from experiments import own_code, rate_changes
+from experiments import devices, own_code, rate_changes
 from experiments.cli import use_compilation_cache
 from experiments.config import to_settings
 from experiments.progress import Progress
@@ -66,11 +66,14 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, prints: own_code.
         hosts.on_first(lambda: writer.begin(stored or described))
         trackers = stack.enter_context(contextlib.closing(Trackers(settings.log.trackers)))
         stack.callback(trainer.close)
+        facts = devices.describe(state.policy)
 
         def begin(resumed: int | None) -> None:
             _note_rates(writer.path, rates, resumed, settings.steps)
             _note_code(writer.path, prints, resumed)
             writer.begin(described)
+            devices.record(writer.path, facts, resumed)
+            print(devices.in_words(facts), flush=True)
             trackers.begin(writer.path, described)
 
         def watch(row: Mapping[str, float], episodes: Sequence[Episode]) -> None:

@@ -14,11 +14,12 @@ from flax.traverse_util import flatten_dict
 
 from experiments import optax_text
 from rl.credit.presets import resolve
-from rl.settings import CLIPS, Default, Retuned, Settings
+from rl.defaults import compute_type
+from rl.settings import AUTO, CLIPS, Default, Retuned, Settings
 from sampling.prefixes import common_prefix
 
 FREE = (
-    *("steps", "mesh.", "checkpoint.", "log.", "packing.", "model.remat"),
+    *("steps", "mesh.", "checkpoint.", "log.", "packing.", "model.remat", "model.attention"),
     *("sampling.slots", "sampling.rows", "sampling.cache_tokens", "sampling.prefill_tokens", "sampling.timeout"),
 )
 """Keys that may change on resume: they decide how long and how fast, not what is learned."""
@@ -91,7 +92,9 @@ def settled(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     if isinstance(warmup.steps, Retuned) and "warmup" in stored and stored["warmup"]["steps"] == warmup.steps.was:
         warmup = dataclasses.replace(warmup, steps=stored["warmup"]["steps"])
     template = dataclasses.replace(settings.template, date=date)
-    return dataclasses.replace(settings, loss=loss, warmup=warmup, template=template)
+    began_with = stored.get("model", {}).get("dtype") if settings.model.dtype == AUTO else None
+    model = dataclasses.replace(settings.model, dtype=began_with or compute_type(settings))
+    return dataclasses.replace(settings, model=model, loss=loss, warmup=warmup, template=template)
 
 
 def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tuple[Any, Any]]:

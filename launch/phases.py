@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from launch import hlo
 from models.chips import GIB
-from models.programs import Traces
+from models.programs import Traces, compile_all
 from rl.learned.critic import CRITIC_GIVEN
 from rl.learner import Learner
 from rl.settings import Settings
@@ -19,6 +20,8 @@ from rl.update.heads import TokenHead, ValueHead
 from rl.update.losses import POLICY_GIVEN, cross_entropy, squared_error
 from rl.update.network import abstract_network, trace_head, trace_loss
 from rl.update.optimizer import make_optimizer, trace_norm
+from rl.update.passes import layers_of
+from rl.update.scanned import Scanned
 from sampling.layout import Layout
 
 
@@ -40,8 +43,8 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
 
     `scorers` are the bodies of the config's reward models.
     """
-    learner, layers = Learner.of(settings, body), body.model.architecture.layers
-    state, size = learner.shapes, body.packer.micro_batch
+    learner = Learner.of(settings, body)
+    state = learner.shapes
     optimizer = per_chip(state["optimizer"])
     if settings.warmup.steps:  # It runs under AdamW, whatever the optimiser of RL.
         optimizer = max(optimizer, 2 * per_chip(body.params))
@@ -55,10 +58,9 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
     }
     # The policy's gradient is gone before the critic's is made.
     learning = always | {"gradients": per_chip(body.params)}
-    passing = learning | {
-        "trunk": layers * per_chip((body.memory(body.model.dtype), body.memory(jnp.float32))),
-        "activations": (layers + 1) * per_chip((body.hidden(size), body.saved(size))),
-    }
+    passing = learning | _held_by_a_pass(body, learning=True)
+    if body.model.backend.scan:  # The layers' gradient leaves its stack before the optimiser steps.
+        learning = learning | {"stacked_gradients": per_chip([body.params[name] for name in body.model.layer_names])}
     # With LoRA the sampler's copy is made from merged weights, which are as large as the base.
     copies = 1 + len(state["players"])
     copied = always | {"merged": copies * per_chip(body.base), "sampler_weights": copies * per_chip(layout.weights())}
@@ -79,13 +81,24 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
     }
 
 
+def _held_by_a_pass(body: Body, learning: bool) -> dict[str, int]:
+    """The bytes of what a pass holds, besides the gradient of the weights."""
+    layers, size = body.model.architecture.layers, body.packer.micro_batch
+    trunk = layers * per_chip((body.memory(body.model.dtype), body.memory(jnp.float32) if learning else ()))
+    if not body.model.backend.scan:
+        each = per_chip((body.hidden(size), body.saved(size))) if learning else 0
+        return {"trunk": trunk, "activations": (layers + 1) * each}
+    stack, _, tapes, _ = Scanned.shapes(body, learning)
+    return {"trunk": trunk, "activations": per_chip(tapes), "stacked_weights": per_chip(stack)}
+
+
 def _scoring(always: dict[str, int], scorers: Sequence[Body]) -> Phase:
     """Reward models run one at a time, and only forward."""
-    keys = max(body.model.architecture.layers * per_chip(body.memory(body.model.dtype)) for body in scorers)
+    keys = max(sum(_held_by_a_pass(body, learning=False).values()) for body in scorers)
     programs = {
         f"{name} of reward model {number}": program
         for number, body in enumerate(scorers)
-        for name, program in (body.trace_forward() | trace_head(body, ValueHead())).items()
+        for name, program in (layers_of(body).trace(body, False) | trace_head(body, ValueHead())).items()
     }
     return Phase(always | {"scorer_keys": keys}, programs)
 
@@ -97,8 +110,10 @@ def _update_programs(learner: Learner, body: Body) -> tuple[Traces, Traces]:
         return {f"{name} {role}": program for name, program in programs.items()}
 
     settings, head = learner.settings, learner.optimizer.head
-    passes = body.trace_forward() | body.trace_backward()
-    passes |= trace_head(body, head) | trace_loss(body, head, learner.loss, POLICY_GIVEN)
+    passes = layers_of(body).trace(body, True) | trace_loss(body, head, learner.loss, POLICY_GIVEN)
+    only_forward = learner.loss.reads("reference") or learner.loss.reads("drift") or settings.optimizer.minibatches > 1
+    if only_forward or settings.critic.level or settings.annotate:
+        passes |= of("forward", layers_of(body).trace(body, False) | trace_head(body, head))
     steps = learner.optimizer.trace() | trace_norm(body, head)
     if settings.warmup.steps:
         passes |= of("warm-up", trace_loss(body, TokenHead(1.0), cross_entropy, ["weight"]))
@@ -122,22 +137,26 @@ def measure(phases: dict[str, Phase], capacity: float) -> tuple[dict[str, int], 
     code, described = 0, dict[str, dict]()
     for name, phase in phases.items():
         print(f"Compiling {len(phase.programs)} programs for {name}.", file=sys.stderr)
-        for job, traced in phase.programs.items():
-            try:
-                program = traced.lower().compile()
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                peaks[name] = max(peaks[name], int(capacity) + 1)
-                return peaks, described, f"the compiler ran out of memory in {name}: {str(error).splitlines()[0]}"
+        try:
+            programs = compile_all(phase.programs)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            peaks[name] = max(peaks[name], int(capacity) + 1)
+            return peaks, described, f"the compiler ran out of memory in {name}: {str(error).splitlines()[0]}"
+        for job, program in programs.items():
             use: Any = program.memory_analysis()
-            # What these two kinds of program return is among the arrays that are held.
-            results = 0 if job.startswith(("empty", "load")) else use.output_size_in_bytes - use.alias_size_in_bytes
+            # What these kinds of program return is among the arrays that are held.
+            is_held = job.startswith(("empty", "load", "unload"))
+            results = 0 if is_held else use.output_size_in_bytes - use.alias_size_in_bytes
             peaks[name] = max(peaks[name], sum(phase.held.values()) + use.temp_size_in_bytes + results)
             code += use.generated_code_size_in_bytes
+            text = program.as_text() or ""
             described[f"{name}/{job}"] = {
                 "devices": jax.tree.leaves(program.output_shardings)[0].num_devices,
-                "kernel": "tpu_custom_call" in (program.as_text() or ""),
+                "kernel": hlo.has_kernel(text),
+                "collectives": hlo.collectives(text),
+                "overlapped": hlo.overlapped(text),
             }
         if peaks[name] + code > capacity:
             break
@@ -151,7 +170,7 @@ def advise(settings: Settings, layout: Layout, phases: dict[str, Phase], peaks: 
     name = max(peaks, key=peaks.__getitem__)
     sizes = phases[name].held | {name: peaks[name] - sum(phases[name].held.values())}
     model = layout.trainer
-    narrow = [] if settings.model.dtype == "bfloat16" else ["Set model.dtype=bfloat16."]
+    narrow = [] if model.dtype == jnp.bfloat16 else ["Set model.dtype=bfloat16."]
     split = ["Raise mesh.tensor."] if model.mesh.shape["tensor"] < model.architecture.kv_heads else []
     spread = ["Set mesh.data=1 and mesh.fsdp=-1."] if model.mesh.shape["data"] > 1 else []
     adapt = [] if settings.model.lora_rank else ["Set model.lora_rank=16, to train adapters only."]
@@ -159,9 +178,11 @@ def advise(settings: Settings, layout: Layout, phases: dict[str, Phase], peaks: 
     tokens = layout.pages * model.backend.page
     cache = f"Set sampling.cache_tokens below {tokens}." if layout.pages > layout.row_pages else None
     remedies = {
-        "weights": [*spread, "Choose a slice with more chips."],
+        "weights": [*spread, "Choose a topology with more chips."],
         "adam": [*spread, *adapt],
         "gradients": [*spread, *adapt],
+        "stacked_gradients": [*spread, *adapt],
+        "stacked_weights": [*spread, *narrow],
         "reference": ["Set loss.kl=0."],
         "critic": [*spread, *adapt, "Set critic.level=None, with a credit that compares a group's episodes."],
         "seats": [*spread, *adapt, "Let more of the seats share the policy."],

@@ -1,6 +1,7 @@
-"""Compiles a config's programs for a TPU slice, from the model's config.json alone, and says whether they fit."""
+"""Compiles a config's programs for TPUs or GPUs that it need not have, and says whether they fit."""
 
 import argparse
+import dataclasses
 import json
 import os
 import re
@@ -11,34 +12,58 @@ from typing import Any
 
 from experiments import cli
 from experiments.config import to_settings
-from launch import libtpu, roofline
-from launch.phases import advise, measure, plan
+from launch import compilers, roofline
+from launch.phases import Phase, advise, measure, plan
 from models import huggingface
 from models.architecture import read_architecture
+from models.attention.kernel import Unsuited
+from models.backend import JOBS
 from models.chips import CHIPS, GIB, Chip
+from rl.kernels import candidates
 from rl.learned.scorer import FOLDER, entries, scorer_body
 from rl.policy import make_body, open_model
 from rl.run.workdir import locate
 from rl.settings import SCRATCH, Model, RewardModel, Settings
+from rl.update.body import Body
 from sampling.layout import Layout
+
+ATTENDING = {"update": "layer", "prefill": "prefill", "decode": "decode"}
+"""How the names begin of the programs that hold each job's attention."""
 
 
 def check(settings: Settings, config: dict[str, Any], devices: Sequence, chip: Chip) -> dict[str, Any]:
-    """The report on a model's `config.json`. Every program is compiled for all of `devices`, as the run's will be."""
-    started = time.process_time()
+    """The report on a model's `config.json`. Every program is compiled for all of `devices`, as the run's will be.
+
+    Which kernel a run takes is known only on the device, so it must fit on the XLA path and with each of the others.
+    """
+    started, started_cpu = time.perf_counter(), time.process_time()
     body = make_body(settings, config, read_architecture(config).vocabulary, devices)
     layout = Layout(body.model, settings.sampling)
     scorers = [scorer_body(settings, entry, _scorer_config(entry), devices) for entry in entries(settings).values()]
     phases = plan(settings, body, layout, scorers)
     peaks, programs, reason = measure(phases, chip.memory_gib * GIB)
-    kernels = [program["kernel"] for name, program in programs.items() if name.startswith("gradient/layer")]
+    kernels = {}
+    for kernel, jobs in _kernels(settings, body).items() if reason is None else ():
+        try:
+            own = _attending(settings, body, scorers, kernel, jobs)
+            own_peaks, own_programs, own_reason = measure(own, chip.memory_gib * GIB)
+        except Unsuited as cause:
+            kernels[kernel] = f"was not compiled, since {cause}"
+        except Exception as error:
+            kernels[kernel] = f"was refused ({error!r:.300})"
+        else:
+            kernels[kernel], reason = "compiles", reason or own_reason
+            peaks = {name: max(peak, own_peaks.get(name, 0)) for name, peak in peaks.items()}
+            programs |= {f"{name} with {kernel}": program for name, program in own_programs.items()}
+    fused = [program["kernel"] for name, program in programs.items() if name.startswith("gradient/layer")]
     seconds = roofline.estimate(settings, body, layout, chip)
     return {
         "chips": body.model.mesh.size,
         "fits": reason is None,
         "reason": reason,
         "advice": advise(settings, layout, phases, peaks) if reason else [],
-        "pallas": all(kernels) if kernels else None,
+        "kernels": kernels,
+        "pallas": any(fused) if fused else None,
         "capacity_gib": chip.memory_gib,
         "peak_gib": round(max(peaks.values()) / GIB, 2),
         "arrays_gib": _in_gib({name: size for phase in phases.values() for name, size in phase.held.items()}),
@@ -46,9 +71,36 @@ def check(settings: Settings, config: dict[str, Any], devices: Sequence, chip: C
         "replicas": layout.replicas,
         "cache_tokens": layout.pages * body.model.backend.page,
         "estimate_s": {name: float(f"{value:.3g}") for name, value in seconds.items()},
-        "compile_s": round(time.process_time() - started, 1),
+        "compile_s": round(time.process_time() - started_cpu, 1),
+        "compile_wall_s": round(time.perf_counter() - started, 1),
         "programs": programs,
     }
+
+
+def _kernels(settings: Settings, body: Body) -> dict[str, list[str]]:
+    """Each kernel that the run may take, with its jobs."""
+    jobs: dict[str, list[str]] = {}
+    for job in JOBS:
+        for kernel in candidates(body.model.backend, job, settings.model.attention):
+            jobs.setdefault(kernel, []).append(job)
+    return jobs
+
+
+def _attending(
+    settings: Settings, body: Body, scorers: Sequence[Body], kernel: str, jobs: Sequence[str]
+) -> dict[str, Phase]:
+    """The phases with a kernel, and only those of their programs that it is in."""
+    if kernel == "cudnn":
+        raise Unsuited("it needs a real GPU")
+    model = body.model.clone(backend=body.model.backend.using(**dict.fromkeys(jobs, kernel)))
+    phases = plan(settings, dataclasses.replace(body, model=model), Layout(model, settings.sampling), scorers)
+    prefixes = tuple(ATTENDING[job] for job in jobs)
+    changed = {}
+    for name, phase in phases.items():
+        programs = {job: program for job, program in phase.programs.items() if job.startswith(prefixes)}
+        if programs and name != "scoring":
+            changed[name] = Phase(phase.held, programs)
+    return changed
 
 
 def describe(topology: str, report: Mapping[str, Any]) -> str:
@@ -60,7 +112,14 @@ def describe(topology: str, report: Mapping[str, Any]) -> str:
     }
     lines = []
     for title, rows in tables.items():
-        lines += [title, *(f"  {name:16}{value:8.2f}" for name, value in rows.items())]
+        lines += [title, *(f"  {name:18}{value:8.2f}" for name, value in rows.items())]
+    if transfers := {name: own for name, own in report["programs"].items() if own["collectives"]}:
+        lines.append("Transfers between chips, and in brackets those that run beside a matmul:")
+    for name, own in transfers.items():
+        counts = (f"{count} {kind} ({own['overlapped'].get(kind, 0)})" for kind, count in own["collectives"].items())
+        lines.append(f"  {name}: {', '.join(counts)}")
+    lines += [f"The kernel {name} {outcome}." for name, outcome in report["kernels"].items()]
+    lines.append(f"Compiling {len(report['programs'])} programs took {report['compile_wall_s']} s.")
     verdict = "fits" if report["fits"] else f"does not fit: {report['reason'].rstrip('.')}"
     lines.append(f"On {topology}, {report['chips']} chips of {report['capacity_gib']} GiB, it {verdict}.")
     return "\n".join([*lines, *(f"  {remedy}" for remedy in report["advice"])])
@@ -86,13 +145,16 @@ def _scorer_config(entry: RewardModel) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m launch.preflight", description=__doc__)
-    parser.add_argument("--topology", required=True, help="a chip and the slice's shape, such as v5e:4x8 or v5p:2x2x4")
+    parser.add_argument("--topology", required=True, help="a TPU slice such as v5e:4x8, or GPUs such as h100:8")
     flags, config = cli.parse(parser)
     settings, chip = to_settings(config), flags.topology.partition(":")[0]
-    if chip not in CHIPS or not re.fullmatch(r"\w+:[1-9]\d?(x[1-9]\d?){1,2}", flags.topology):
-        raise ValueError(f"--topology={flags.topology}: expected one like v5e:4x8, of {', '.join(CHIPS)}.")
+    shape = r"[1-9]\d{0,3}" if chip == "h100" else r"[1-9]\d?(x[1-9]\d?){1,2}"
+    if chip not in CHIPS or not re.fullmatch(rf"\w+:{shape}", flags.topology):
+        raise ValueError(f"--topology={flags.topology}: expected one like v5e:4x8 or h100:8, of {', '.join(CHIPS)}.")
     read_architecture(model_config := _model_config(settings.model))
-    report = check(settings, model_config, libtpu.topology(flags.topology), CHIPS[chip])
+    size = flags.topology.partition(":")[2]
+    devices = compilers.h100s(int(size)) if chip == "h100" else compilers.tpu_slice(flags.topology)
+    report = check(settings, model_config, devices, CHIPS[chip])
     print(describe(flags.topology, report))
     cli.print_json({"topology": flags.topology, **report})
 

@@ -14,15 +14,13 @@ METHOD = (
     "takes the longest of its arithmetic, its reads of memory and its transfers of weights, at the chip's peak rates. "
     "Tools, reward models, the host and padding take no time, and experts are chosen evenly."
 )
-FLOAT32_PASSES = 6
-"""A TPU multiplies float32 at full precision as this many products in bfloat16."""
 
 
 def estimate(settings: Settings, body: Body, layout: Layout, chip: Chip) -> dict[str, float]:
     """The seconds of prefill, decoding and the update, and their sum."""
     model, limits, group = body.model, settings.sampling, settings.batch.group
     a, chips, itemsize = model.architecture, model.mesh.size, jnp.dtype(model.dtype).itemsize
-    flops = chip.flops / (FLOAT32_PASSES if itemsize == 4 else 1)
+    flops = chip.flops / (chip.float32_cost if itemsize == 4 else 1)
     layers, head = a.layers * a.layer_weights(), a.vocabulary * a.width
 
     context = limits.max_context
@@ -39,7 +37,7 @@ def estimate(settings: Settings, body: Body, layout: Layout, chip: Chip) -> dict
     shared, mean_position = forward(prompt, prompt / 2), prompt + own / 2
     prefill = tasks * (shared + group * forward(own - decoded, mean_position)) / (width * flops)
     cached = layout.pages * model.backend.page / (prompt / group + own)
-    batches = math.ceil(tasks * group / max(min(limits.slots, int(cached)), 1))
+    batches = math.ceil(tasks * group / max(min(layout.slots, int(cached)), 1))
     keys_and_values = tasks * group * a.keys_seen(mean_position) * 2 * a.kv_heads * a.head_size
     used = a.layers * a.layer_weights(tasks * group / batches)
     reading = decoded * (batches * (used + head) + keys_and_values) * itemsize / (width * chip.bandwidth)

@@ -1,47 +1,81 @@
-"""All that differs between CPUs, GPUs and TPUs: the attention kernel, and the sizes that suit it."""
+"""All that differs between CPUs, GPUs and TPUs: the attention kernels, the shape of the programs, and the defaults."""
 
+import dataclasses
 import importlib
+import os
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
+from flax.core import FrozenDict
+
+if TYPE_CHECKING:
+    from models.attention.kernel import Kernel
+
+XLA = "xla"
+JOBS = ("update", "prefill", "decode")
+"""The three uses of attention. Each has its own kernel."""
+REHEARSAL = "TURNCREDIT_REHEARSE"
+"""Set this variable to "gpu" or "tpu", and a CPU runs that device's programs, with its sizes and defaults."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """What the config keys of these names mean on a device when they are not set. `micro_batch` is an upper bound."""
+
+    dtype: str
+    slots: int
+    prefill_tokens: int
+    micro_batch: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """How a model runs on one kind of device. No field changes a result, but for rounding.
+    """How a model runs on one kind of device. No field but `defaults.dtype` changes a result, except by rounding.
 
     Attributes:
-        kernel: The module of `models.attention` that computes attention.
-        block: Keys that the update's attention takes at once.
+        kernels: For each job, the module of `models.attention` that does it.
+        candidates: For each job, the modules that may be faster than XLA's.
+        block: Keys in a block of the update's memory.
+        queries: Tokens in a block of the update's queries, on the XLA path.
+        keys: For each job, the keys that a query meets in one round of the XLA path.
+        batched: On that path, all of a chunk's blocks of queries go through their rounds together.
         grain: The update's chunks are a multiple of this many tokens.
-        queries: Queries that it takes at once, counting each head of a token. None is all the heads of a `block`.
         page: Tokens in a page of the sampler's cache.
         piece: Prefill cuts text into pieces this long, so that short and long texts fill one shape.
+        batch_divisors: Prefill and decoding are compiled for their largest batch divided by each of these.
         predictions: Tokens of a row that the output head takes at once in the update.
         narrowest_head: Stored keys are padded to a power of two of at least this size. None leaves them as they are.
-        scan: The sampler loops over stacked layers, so that their number does not change what is compiled.
+        scan: Programs loop over stacked layers, so that one call does them all and their number costs no compilation.
         cache_dtype: The type of the sampler's cache, if not the compute type.
-        interpret: Run a Pallas kernel in JAX's interpreter, which lets a CPU check it.
+        interpret: A CPU stands in for the device: it interprets Pallas kernels, and has JAX's own in place of cuDNN.
     """
 
-    kernel: str
+    defaults: Defaults
+    kernels: FrozenDict[str, str] = FrozenDict(dict.fromkeys(JOBS, XLA))  # noqa: RUF009
+    candidates: FrozenDict[str, tuple[str, ...]]
     block: int
+    queries: int
+    keys: FrozenDict[str, int]
+    batched: bool
     grain: int
-    queries: int | None
     page: int
     piece: int
+    batch_divisors: FrozenDict[str, tuple[int, ...]]
     predictions: int
     narrowest_head: int | None
     scan: bool
     cache_dtype: Any = None
     interpret: bool = False
 
-    def kernels(self) -> ModuleType:
-        """The module with `forward` and `backward`. Pallas is slow to import, so a CPU never does."""
-        return importlib.import_module(f"models.attention.{self.kernel}")
+    def kernel(self, job: str, head_size: int) -> "Kernel":
+        """The kernel for a job. Pallas is slow to import, so a module is imported only when it is used."""
+        module = importlib.import_module(f"models.attention.{self.kernels[job]}")
+        return module.Kernel(self, job, head_size**-0.5)
+
+    def using(self, **kernels: str) -> "Backend":
+        """A copy with other kernels for some jobs."""
+        return dataclasses.replace(self, kernels=self.kernels.copy(kernels))
 
     def stored_size(self, head_size: int) -> int:
         """The size of a key or a value in memory."""
@@ -51,36 +85,60 @@ class Backend:
 
 
 BACKENDS = {
-    # On a CPU, a loop over stacked layers copies each weight before it reads it, which doubles the time of decoding.
     "cpu": Backend(
-        kernel="plain",
+        defaults=Defaults(dtype="float32", slots=32, prefill_tokens=512, micro_batch=512),
+        candidates=FrozenDict(update=(), prefill=(), decode=()),
         block=64,
+        queries=64,
+        keys=FrozenDict(update=64, prefill=64, decode=64),
+        batched=False,
         grain=8,
-        queries=None,
         page=64,
         piece=16,
+        batch_divisors=FrozenDict(prefill=(1, 4, 16), decode=(1, 2, 4)),
         predictions=160,
         narrowest_head=None,
-        scan=False,
+        scan=False,  # A loop copies each weight out of its stack before it reads it, which doubles decoding's time.
         cache_dtype=jnp.float32,  # To write to an array of bfloat16, XLA converts all of it there and back.
     ),
     "gpu": Backend(
-        kernel="gpu", block=64, grain=64, queries=64, page=64, piece=16, predictions=2048, narrowest_head=16, scan=True
+        defaults=Defaults(dtype="bfloat16", slots=128, prefill_tokens=4096, micro_batch=8192),
+        candidates=FrozenDict(update=("triton", "cudnn"), prefill=("triton",), decode=("triton",)),
+        block=64,
+        queries=128,
+        keys=FrozenDict(update=256, prefill=256, decode=1024),
+        batched=True,
+        grain=64,
+        page=64,
+        piece=16,
+        batch_divisors=FrozenDict(prefill=(1, 8), decode=(1, 4)),
+        predictions=2048,
+        narrowest_head=16,
+        scan=True,
     ),
     "tpu": Backend(
-        kernel="tpu",
+        defaults=Defaults(dtype="bfloat16", slots=128, prefill_tokens=2048, micro_batch=4096),
+        candidates=FrozenDict(update=("splash",), prefill=(), decode=("tpu_paged",)),
         block=256,
+        queries=256,
+        keys=FrozenDict(update=256, prefill=512, decode=512),
+        batched=True,
         grain=256,
-        queries=512,
         page=512,
         piece=64,
+        batch_divisors=FrozenDict(prefill=(1, 8), decode=(1, 4)),
         predictions=512,
         narrowest_head=128,
         scan=True,
     ),
 }
+KERNELS = tuple(dict.fromkeys(name for b in BACKENDS.values() for job in JOBS for name in (XLA, *b.candidates[job])))
 
 
-def precision(dtype: Any) -> jax.lax.Precision:
-    """Of every matmul. By default GPUs round float32 operands to 11 bits and TPUs to 8; here they keep all 24."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+def backend_of(device: Any) -> Backend:
+    """A device's back end, on the XLA path."""
+    if device.platform != "cpu" or not (rehearsed := os.environ.get(REHEARSAL)):
+        return BACKENDS[device.platform]
+    if rehearsed not in BACKENDS:
+        raise ValueError(f"{REHEARSAL}={rehearsed!r} is not known: expected gpu or tpu.")
+    return dataclasses.replace(BACKENDS[rehearsed], interpret=True)

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from models.architecture import Experts
-from models.backend import precision
+from models.head import precision
 from models.sharding import RULES, spec
 
 Matrices = dict[str, Float[Array, "... outputs inputs"]]

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from models.backend import precision
-
 IMPOSSIBLE = -1e30
 """A logit with no probability. Finite, so that multiplying it by that probability gives 0."""
+
+
+def precision(dtype: Any) -> jax.lax.Precision:
+    """Of every matmul. By default GPUs round float32 operands to 11 bits and TPUs to 8; here they keep all 24."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
 
 
 @partial(jax.jit, static_argnums=2)

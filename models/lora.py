@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from models.backend import precision
+from models.head import precision
 from models.transformer import Params
 
 

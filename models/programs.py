@@ -1,6 +1,7 @@
 """Compiling ahead of time. A compiled program refuses any other shape, so nothing compiles in the middle of a run."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,11 +13,26 @@ from models.sharding import shardings
 
 Traces = dict[str, jax.stages.Traced]
 Programs = Mapping[str, jax.stages.Compiled]
+GPU_OPTIONS = {
+    # With cuBLAS alone, XLA does not compile and time dozens of kernels of its own for each matmul.
+    "xla_gpu_enable_triton_gemm": False,
+    # Transfers between devices start early, and run beside the arithmetic.
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+
+
+def compiler_options(device: Any) -> dict[str, Any]:
+    """How to compile for a device. A flag that the user has put in `XLA_FLAGS` stands."""
+    options = GPU_OPTIONS if device.platform == "gpu" else {}
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def trace(function: Callable, inputs: tuple, outputs: Any, donated: str | tuple[str, ...] = ()) -> jax.stages.Traced:
     """A function on abstract `inputs`. Its results lie as `outputs` do, and may reuse the `donated` arguments."""
-    return jax.jit(function, out_shardings=shardings(outputs), donate_argnames=donated).trace(*inputs)
+    device = jax.tree.leaves((outputs, inputs))[0].sharding.mesh.devices.flat[0]
+    options = compiler_options(device)
+    jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnames=donated, compiler_options=options)
+    return jitted.trace(*inputs)
 
 
 def trace_zeros(shapes: Any) -> jax.stages.Traced:
@@ -30,8 +46,12 @@ def trace_zeros(shapes: Any) -> jax.stages.Traced:
 
 @functools.lru_cache(maxsize=64)
 def compiled(trace_all: Callable[..., Traces], *arguments: Hashable) -> Programs:
-    """The programs of `trace_all(*arguments)`, compiled two at a time. Equal arguments share them, across runs too."""
-    traced = trace_all(*arguments)
-    lowered = [program.lower() for program in traced.values()]
-    with ThreadPoolExecutor(2) as pool:
-        return dict(zip(traced, pool.map(lambda program: program.compile(), lowered), strict=True))
+    """The programs of `trace_all(*arguments)`. Equal arguments share them, across runs too."""
+    return compile_all(trace_all(*arguments))
+
+
+def compile_all(traced: Traces) -> Programs:
+    """Compiles on all the cores. Each program begins as soon as it is lowered, which only one thread can do."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiling = {name: pool.submit(program.lower().compile) for name, program in traced.items()}
+    return {name: job.result() for name, job in compiling.items()}

@@ -70,6 +70,22 @@ def constrain(mesh: Mesh, x: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape, axes))
 
 
+def stacked(shapes: Any, count: int) -> Any:
+    """The shapes of stacks of some abstract arrays, each of which lies as before."""
+
+    def stack(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        lying = NamedSharding(x.sharding.mesh, PartitionSpec(None, *x.sharding.spec))
+        return jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=lying)
+
+    return jax.tree.map(stack, shapes)
+
+
+def gathered(lying: NamedSharding) -> NamedSharding:
+    """Where a weight lies while it is multiplied: it is whole along the model's width."""
+    axes = (None if PartitionSpec(axis) == spec("width") else axis for axis in lying.spec)
+    return NamedSharding(lying.mesh, PartitionSpec(*axes))
+
+
 def shardings(tree: Any) -> Any:
     """The sharding of each array, real or abstract, of a pytree."""
     return jax.tree.map(lambda leaf: leaf.sharding, tree)

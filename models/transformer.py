@@ -1,8 +1,9 @@
 """The transformer. Callers supply attention, so the sampler and the trainer share every other line."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import flax.linen as nn
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from models.architecture import Architecture
-from models.backend import BACKENDS, Backend
+from models.backend import Backend
 from models.experts import Matrices, mix
 from models.head import project
 from models.sharding import abstract, constrain, shards
@@ -142,24 +143,18 @@ class Transformer:
         known: How many ids the tokenizer has. A head's further rows are padding and get no probability.
         dtype: The compute type. Weights are cast to it where they are used.
         remat: Recompute each layer in the backward pass, keeping only its input.
-        override: Replaces the back end of the mesh's devices.
     """
 
     architecture: Architecture
     mesh: Mesh
     known: int
+    backend: Backend
     dtype: Any = jnp.float32
     remat: bool = False
-    override: Backend | None = None
 
     def clone(self, **changes: Any) -> "Transformer":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
-
-    @property
-    def backend(self) -> Backend:
-        """The kernel and the sizes that suit the mesh's devices."""
-        return self.override or BACKENDS[self.mesh.devices.flat[0].platform]
 
     @property
     def layer_names(self) -> list[str]:
@@ -196,6 +191,13 @@ class Transformer:
         # XLA would fuse the sines into every head of every layer. It does not repeat a division, even one by 1.
         one = cos**2 + sin**2
         return cos / one, sin / one
+
+    def of_layer(self, by_kind: Mapping[bool, Any], index: Array) -> Any:
+        """A layer's entry, in a loop over the layers, of arrays that go by whether a layer slides."""
+        slides = self.architecture.slides
+        if len(by_kind) == 1:
+            return by_kind[slides[0]]
+        return jax.tree.map(partial(jnp.where, jnp.array(slides)[index]), by_kind[True], by_kind[False])
 
     def layer(
         self,
@@ -249,6 +251,11 @@ def initialise(model: Transformer, key: Array) -> Params:
     return nn.unbox(_Weights(model.architecture).init(key)["params"])
 
 
+@lru_cache(maxsize=16)
+def _declared(architecture: Architecture) -> Params:
+    return jax.eval_shape(lambda: _Weights(architecture).init(jax.random.key(0))["params"])
+
+
 def abstract_params(model: Transformer, dtype: Any = jnp.float32) -> Params:
     """The shapes and shardings of the weights, with nothing allocated."""
     heads, tensor = model.architecture.kv_heads, shards(model.mesh, "heads")
@@ -260,11 +267,9 @@ def abstract_params(model: Transformer, dtype: Any = jnp.float32) -> Params:
             f"mesh.fsdp times mesh.tensor is {owners}, which must divide the model's {experts.count} experts. "
             "Give the other devices to mesh.data."
         )
-    one_layer = _Weights(dataclasses.replace(model.architecture, layers=1))
-    boxed = jax.eval_shape(lambda: one_layer.init(jax.random.key(0))["params"])
     shapes = jax.tree.map(
         lambda box: abstract(model.mesh, box.value.shape, dtype, *box.names),
-        boxed,
+        _declared(dataclasses.replace(model.architecture, layers=1)),
         is_leaf=lambda node: isinstance(node, nn.Partitioned),
     )
     return shapes | dict.fromkeys(model.layer_names, shapes["layers_0"])

@@ -7,6 +7,7 @@ import numpy as np
 
 from envs.protocol import Task
 from models.architecture import read_architecture
+from models.backend import XLA
 from models.huggingface import load_params, open_files
 from models.transformer import Params
 from rl.policy import Policy
@@ -113,5 +114,6 @@ class teacher:
                 f"teacher({self.name!r}) has another vocabulary than the policy ({len(files.tokenizer)} tokens and "
                 f"{len(policy.files.tokenizer)}), so it cannot score its tokens. Choose one of the same family."
             )
-        model = policy.body.model.clone(architecture=read_architecture(files.config))
+        backend = policy.body.model.backend.using(update=XLA)  # The policy's kernel was checked at other shapes.
+        model = policy.body.model.clone(architecture=read_architecture(files.config), backend=backend)
         return Body(model, policy.body.packer, lora_rank=0), load_params(files, model)

@@ -10,6 +10,7 @@ import numpy as np
 from envs.protocol import Task
 from envs.tool_env import ToolEnv
 from models.architecture import read_architecture
+from models.backend import backend_of
 from models.huggingface import load_params, open_files
 from models.sharding import make_mesh
 from models.transformer import Transformer
@@ -50,7 +51,8 @@ class local_judge:
             limits = Sampling(
                 max_turn_tokens=1, max_context=self.max_context, slots=rows, rows=rows, deterministic=True
             )
-            model = Transformer(architecture, make_mesh(devices=jax.local_devices()[:1]), len(files.tokenizer))
+            device = jax.local_devices()[0]
+            model = Transformer(architecture, make_mesh(devices=[device]), len(files.tokenizer), backend_of(device))
             self._sampler, self._params = Sampler(Layout(model, limits), chat), load_params(files, model)
         except ValueError as error:
             raise ValueError(

@@ -13,9 +13,12 @@ from envs.game import Game, Opponent
 from envs.protocol import Env, Task
 from models import lora
 from models.architecture import read_architecture
+from models.backend import backend_of
 from models.huggingface import ModelFiles, load_params, open_files, scratch_files
-from models.sharding import make_mesh, shardings, shards
+from models.sharding import make_mesh, shardings
 from models.transformer import Params, Transformer
+from rl.defaults import compute_type, make_packer
+from rl.kernels import checked_body, checked_layout
 from rl.run import hosts
 from rl.settings import SCRATCH, Model, Settings
 from rl.update import passes
@@ -23,7 +26,6 @@ from rl.update.body import Body
 from rl.update.descent import policy_sequences, split, token_counts
 from rl.update.heads import TokenHead
 from rl.update.network import Network
-from rl.update.packing import Packer
 from sampling.chat import Chat
 from sampling.distribution import Distribution
 from sampling.episode import Episode
@@ -31,9 +33,6 @@ from sampling.layout import Layout
 from sampling.sampler import Sampler
 from sampling.settings import Forks, Request, Seats
 from sampling.stopwatch import Spent
-
-MICRO_BATCH = 2048
-"""The most tokens in a micro-batch, unless `packing.micro_batch` says otherwise."""
 
 
 @jax.tree_util.register_dataclass
@@ -126,22 +125,28 @@ def open_model(model: Model) -> ModelFiles:
 
 
 def make_body(settings: Settings, config: dict, known: int, devices: Sequence | None = None) -> Body:
-    """The update's view of a model's `config.json`, with no weights."""
+    """The update's view of a model's `config.json`, with no weights. Its attention is the XLA path."""
     mesh = make_mesh(**dataclasses.asdict(settings.mesh), devices=devices)
-    model = Transformer(read_architecture(config), mesh, known, jnp.dtype(settings.model.dtype), settings.model.remat)
-    longest = settings.sampling.max_context
-    micro_batch = settings.packing.micro_batch or min(longest, MICRO_BATCH)
-    packer = Packer.of(model.backend, shards(mesh, "rows"), settings.packing.shared, micro_batch, longest)
-    return Body(model, packer, settings.model.lora_rank)
+    backend = backend_of(mesh.devices.flat[0])
+    dtype = jnp.dtype(compute_type(settings, backend))
+    model = Transformer(read_architecture(config), mesh, known, backend, dtype, settings.model.remat)
+    return Body(model, make_packer(settings, model), settings.model.lora_rank)
+
+
+def checked_parts(settings: Settings, files: ModelFiles) -> tuple[Sampler, Body]:
+    """All of a policy but its weights, with the attention kernels that pass the check at start-up."""
+    body = make_body(settings, files.config, len(files.tokenizer))
+    if len(files.tokenizer) > body.model.architecture.vocabulary:
+        raise ValueError(f"model.name: the tokenizer's {len(files.tokenizer)} ids outnumber the model's vocab_size.")
+    chat, layout = Chat(files.tokenizer, files.end_ids, settings.template), Layout(body.model, settings.sampling)
+    sampler = Sampler(checked_layout(layout, settings.model.attention), chat)
+    return sampler, checked_body(body, settings.model.attention, settings.sampling.max_context)
 
 
 def load_policy(settings: Settings, files: ModelFiles | None = None) -> Policy:
     """The policy with the weights that `model.name` names, unless `files` are given."""
     files = files or open_model(settings.model)
-    body = make_body(settings, files.config, len(files.tokenizer))
-    if len(files.tokenizer) > body.model.architecture.vocabulary:
-        raise ValueError(f"model.name: the tokenizer's {len(files.tokenizer)} ids outnumber the model's vocab_size.")
-    sampler = Sampler(Layout(body.model, settings.sampling), Chat(files.tokenizer, files.end_ids, settings.template))
+    sampler, body = checked_parts(settings, files)
     weights = load_params(files, body.model, settings.seed)
     if not body.lora_rank:
         return Policy(files, sampler, body, weights, None)

@@ -10,9 +10,11 @@ from typing import Any
 import optax
 
 from envs.protocol import Suite
+from models.backend import KERNELS
 from sampling.settings import Forks, Sampling, Seats, Template, at_least
 
 SCRATCH = "scratch"
+AUTO = "auto"
 
 
 def _one_of(key: str, value: str, known: Collection[str]) -> None:
@@ -27,7 +29,8 @@ class Model:
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer: str | None = None
     init: str | None = None
-    dtype: str = "float32"
+    dtype: str = AUTO
+    attention: str = AUTO
     remat: bool = False
     lora_rank: int = 0
     layers: int = 2
@@ -35,7 +38,8 @@ class Model:
     words: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        _one_of("model.dtype", self.dtype, ("float32", "bfloat16"))
+        _one_of("model.dtype", self.dtype, (AUTO, "float32", "bfloat16"))
+        _one_of("model.attention", self.attention, (AUTO, *KERNELS))
         at_least("model.", self, lora_rank=0)
 
     @property
@@ -65,7 +69,7 @@ class Batch:
 class Packing:
     """Tokens that each device takes at once: prefixes that sequences share, and a micro-batch of the rest."""
 
-    shared: int = 256
+    shared: int | None = None
     micro_batch: int | None = None
 
     def __post_init__(self) -> None:

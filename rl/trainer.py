@@ -10,6 +10,7 @@ import numpy as np
 from envs.protocol import Refused, Suite
 from rl.credit.presets import resolve
 from rl.credit.values import is_plain_gae
+from rl.defaults import compute_type
 from rl.evaluation import evaluate
 from rl.groups import assigner, largest_shape, with_group_rewards, with_values
 from rl.learned.critic import whitened
@@ -102,7 +103,7 @@ class Trainer:
         state = self._learner.placed(state)
         episodes, _ = self._learner.with_values(state, episodes)
         state, metrics, _ = self._learner.update(state, episodes, advantages)
-        if (gap := largest_gap(metrics)) > LARGE_GAP[self.settings.model.dtype]:
+        if (gap := largest_gap(metrics)) > LARGE_GAP[compute_type(self.settings)]:
             _log.warning("logp_gap is %.2g: other weights sampled these episodes, so the gradient is biased.", gap)
         return state, metrics
 

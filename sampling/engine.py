@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from models.attention.paged import Pool, paged_attention
 from models.head import logits
 from models.sharding import constrain, shards, spec
-from models.transformer import Params, Rotation, Transformer
+from models.transformer import Params, Transformer
 from sampling.distribution import Distribution, choose
 from sampling.stops import STOPPED
 
@@ -70,14 +70,9 @@ def _run(model: Transformer, weights: Params, pool: Pool, pieces: Pieces) -> tup
     # The loop would copy all of a layer's experts out of their stack, so they stay in it, and are read by `index`.
     stacked = {"experts": weights["layers"]["experts"]} if scan and a.experts else {}
 
-    def view(index: Array) -> tuple[Rotation, Array | None]:
-        if len(views) == 1:
-            return views[a.slides[0]]
-        return jax.tree.map(partial(jnp.where, jnp.array(a.slides)[index]), views[True], views[False])
-
     def layer(carry: tuple[Array, Pool], inputs: tuple[Array, Params]) -> tuple[tuple[Array, Pool], None]:
         (x, pool), (index, own) = carry, inputs
-        rotation, oldest = view(index)
+        rotation, oldest = model.of_layer(views, index)
         tables = pieces.table + index * pages
         attend = partial(paged_attention, model.mesh, model.backend, tables, position, oldest=oldest)
         place = index if stacked else 0

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from models.chips import device_memory
 from models.programs import Programs, trace, trace_zeros
-from models.sharding import AXES, abstract, constrain, shardings
+from models.sharding import AXES, abstract, constrain, shardings, stacked
 from models.transformer import Params, Transformer, abstract_params
 from sampling import engine
 from sampling.distribution import Distribution
@@ -58,6 +58,17 @@ class Layout:
         return self.model.mesh.shape["data"]
 
     @property
+    def slots(self) -> int:
+        """The rows that decode together on a replica."""
+        usual = self.model.backend.defaults.slots
+        return self.settings.slots or min(usual, self.settings.rows or usual)
+
+    @property
+    def rows(self) -> int:
+        """A replica's episodes in flight. Those beyond `slots` keep the batch full while others wait for tools."""
+        return self.settings.rows or 2 * self.slots
+
+    @property
     def row_pages(self) -> int:
         """The pages of the longest context."""
         return -(-self.settings.max_context // self.model.backend.page)
@@ -74,19 +85,19 @@ class Layout:
             return -(-self.settings.cache_tokens // model.backend.page)
         heads = a.kv_heads // model.mesh.shape["tensor"]
         token_bytes = 2 * a.layers * heads * model.backend.stored_size(a.head_size) * self.cache_dtype.itemsize
-        memory = device_memory((model.mesh.local_devices or [model.mesh.devices.flat[0]])[0])
-        affordable = int(CACHE_SHARE * memory / token_bytes / model.backend.page)
-        return max(min(affordable, self.settings.cache_rows * self.row_pages), self.row_pages)
+        affordable = int(CACHE_SHARE * device_memory(model.mesh) / token_bytes / model.backend.page)
+        return max(min(affordable, self.rows * self.row_pages), self.row_pages)
 
     @cached_property
     def prefill_sizes(self) -> list[int]:
         """For how many pieces on each replica prefill is compiled, fewest first."""
-        return _sizes(max(self.settings.prefill_tokens // self.model.backend.piece, 1), 4, 4)
+        tokens = self.settings.prefill_tokens or self.model.backend.defaults.prefill_tokens
+        return self._sizes("prefill", max(tokens // self.model.backend.piece, 1), smallest=4)
 
     @cached_property
     def decode_sizes(self) -> list[int]:
         """For how many rows on each replica decoding is compiled, fewest first."""
-        return _sizes(self.settings.slots, 8, 2)
+        return self._sizes("decode", self.slots, smallest=8)
 
     def pool(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The shapes of the cache."""
@@ -98,12 +109,7 @@ class Layout:
         """The shapes of the sampler's weights. The layers are one entry: stacked, or else a list."""
         weights = abstract_params(self.model, self.model.dtype)
         layers = [weights.pop(name) for name in self.model.layer_names]
-
-        def stacked(x: Any) -> jax.ShapeDtypeStruct:
-            lying = NamedSharding(self.model.mesh, PartitionSpec(None, *x.sharding.spec))
-            return jax.ShapeDtypeStruct((len(layers), *x.shape), x.dtype, sharding=lying)
-
-        return weights | {"layers": jax.tree.map(stacked, layers[0]) if self.model.backend.scan else layers}
+        return weights | {"layers": stacked(layers[0], len(layers)) if self.model.backend.scan else layers}
 
     @cached_property
     def _weight_shardings(self) -> Params:
@@ -136,7 +142,7 @@ class Layout:
 
     def empty_copies(self) -> np.ndarray:
         """One replica's pairs of pages to copy, with none in it."""
-        return np.full((self.settings.slots, 2), -1, np.int32)
+        return np.full((self.slots, 2), -1, np.int32)
 
     def empty_stops(self) -> np.ndarray:
         """The stop table of a replica that decodes nothing."""
@@ -180,6 +186,10 @@ class Layout:
             programs[f"decode {size}"] = trace(decode, inputs, (pool, by_replica), "pool")
         return programs
 
+    def _sizes(self, job: str, largest: int, smallest: int) -> list[int]:
+        smaller = (largest // divisor for divisor in self.model.backend.batch_divisors[job])
+        return sorted({largest, *(size for size in smaller if size >= smallest)})
+
     def _trace_loading(self) -> dict[str, jax.stages.Traced]:
         if not self.model.backend.scan:
             return {}
@@ -201,7 +211,3 @@ class Layout:
             "load layer": trace(load_layer, (stack, source["layers_0"], 0), stack, "stack"),
             "load ends": trace(partial(cast, like=source_ends), (source_ends,), ends),
         }
-
-
-def _sizes(largest: int, smallest: int, factor: int) -> list[int]:
-    return sorted({largest, *(size for n in (1, 2) if (size := largest // factor**n) >= smallest)})

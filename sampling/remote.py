@@ -28,6 +28,9 @@ from sampling.threads import method_call
 CHARACTERS = 4
 """The server's tokenizer is unknown, so a tool's result is cut as if each token had this many."""
 
+SLOTS = 32
+"""Episodes at once, unless `sampling.slots` says otherwise."""
+
 
 class _NoRoom(Exception):
     """The chat does not fit the server's context."""
@@ -48,7 +51,7 @@ class Remote:
 
     def play(self, requests: Sequence[Request], how: Distribution) -> tuple[list[Episode], Spent]:
         """An episode for each request, `sampling.slots` at a time."""
-        with ThreadPoolExecutor(self._settings.slots) as pool:
+        with ThreadPoolExecutor(self._settings.slots or SLOTS) as pool:
             try:
                 return list(pool.map(partial(self._episode, how=how), requests)), {}
             except BaseException:

@@ -66,7 +66,7 @@ class Replica:
 
     def can_admit(self) -> bool:
         """Whether an episode waits for a place that is free."""
-        return bool(self.waiting) and len(self.parked) + len(self.ready) < self.layout.settings.cache_rows
+        return bool(self.waiting) and len(self.parked) + len(self.ready) < self.layout.rows
 
     def choose(self, player: str) -> None:
         """Begins a batch, of one player's episodes with the same stop strings."""
@@ -74,7 +74,7 @@ class Replica:
         # been full, those in it go before all others, or each would push out the next.
         own = (rollout for rollout in self.ready if rollout.player == player)
         order = sorted(own, key=lambda r: (self._crowded and r not in self._resident, r.request.rank, len(r.turns)))
-        self.pending = [rollout for rollout in order if rollout.stops == order[0].stops][: self.layout.settings.slots]
+        self.pending = [rollout for rollout in order if rollout.stops == order[0].stops][: self.layout.slots]
 
     def prepare(self) -> None:
         """Moves pending episodes to the batch, reusing the longest prefix that the cache has of each."""

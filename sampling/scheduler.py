@@ -69,7 +69,7 @@ class Scheduler:
         """Takes back parked episodes: all of them when deterministic, and otherwise those that are done."""
         arrived: dict[Rollout, list[Rollout]] = {}
         parked = sum(len(replica.parked) for replica in self.replicas)
-        free_slots = sum(max(self.settings.slots - len(replica.ready), 0) for replica in self.replicas)
+        free_slots = sum(max(replica.layout.slots - len(replica.ready), 0) for replica in self.replicas)
         try:
             while len(arrived) < parked and not self.interrupted():
                 promising = (self._recent and len(arrived) < free_slots) or (idle and not arrived)

@@ -42,23 +42,18 @@ class Sampling:
     max_result_tokens: int = 64
     max_context: int = 256
     thinking_budget: int | None = None
-    slots: int = 32
+    slots: int | None = None
     rows: int | None = None
     cache_tokens: int | None = None
-    prefill_tokens: int = 256
+    prefill_tokens: int | None = None
     timeout: float = 600.0
     deterministic: bool = False
     staleness: int = 0
 
     def __post_init__(self) -> None:
         at_least("sampling.", self, temperature=0.01, max_turns=1, max_turn_tokens=1, max_result_tokens=1)
-        at_least("sampling.", self, max_context=2, thinking_budget=1, slots=1, rows=self.slots, prefill_tokens=16)
+        at_least("sampling.", self, max_context=2, thinking_budget=1, slots=1, rows=self.slots or 1, prefill_tokens=16)
         at_least("sampling.", self, timeout=0.001, cache_tokens=self.max_context, staleness=0)
-
-    @property
-    def cache_rows(self) -> int:
-        """Episodes in flight. Those beyond `slots` keep the batch full while others wait for tools."""
-        return self.rows or 2 * self.slots
 
 
 @dataclass(frozen=True, kw_only=True)

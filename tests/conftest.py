@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Compiling is nearly all of a tiny model's time. The slow tests keep the optimiser, as users do."""
-    if config.option.markexpr == "not slow and not gpu":
+    if config.option.markexpr == "not slow":
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 

@@ -1,80 +1,136 @@
-"""The programs of GPUs and TPUs on a CPU: lowered for their platform, and run with their kernels interpreted."""
+"""The programs of GPUs and TPUs on a CPU: lowered for their platform, and run on eight virtual devices."""
 
 import dataclasses
 import functools
+import json
+import math
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
-from experiments.benchmark.gpu import SHAPE
+from experiments.benchmark.shapes import QWEN_1_5B
+from experiments.config import load_config, to_settings
 from launch.phases import plan
-from models.architecture import read_architecture, text_config
-from models.backend import BACKENDS
-from models.sharding import make_mesh
-from models.transformer import Transformer
-from rl.settings import Critic, Settings
-from rl.update.body import Body
-from rl.update.packing import Packer
+from models.architecture import text_config
+from models.attention.kernel import Unsuited
+from models.backend import BACKENDS, JOBS, REHEARSAL
+from rl.policy import make_body
 from sampling.layout import Layout
-from sampling.settings import Sampling
 from tests import tiny
 
-PLATFORMS = {"cuda": ("gpu", "triton"), "tpu": ("tpu", "tpu_custom_call")}
-MODELS = {"1.5B": SHAPE, "Gemma 3 4B": tiny.GEMMA3_4B, "Qwen3-30B-A3B": tiny.QWEN3_30B}
-every_model = pytest.mark.parametrize(
-    "model", [name if name == "1.5B" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
-)
+PLATFORMS = {"cuda": "gpu", "tpu": "tpu"}
+QWEN_7B = QWEN_1_5B | {"hidden_size": 3584, "intermediate_size": 18_944, "vocab_size": 152_064}
+QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+MODELS = {"7B": QWEN_7B, "Gemma 3 4B": tiny.GEMMA3_4B, "Qwen3-30B-A3B": tiny.QWEN3_30B}
+ATTENDING = {"update": "layers", "prefill": "prefill", "decode": "decode"}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
 def an_h100(monkeypatch):
-    """From version 0.11, JAX asks which GPU it lowers a kernel for."""
-    if jax.__version_info__ >= (0, 11):
+    """JAX 0.11 asks which GPU it lowers a kernel for."""
+    if jax.__version_info__[:2] == (0, 11):
         monkeypatch.setattr("jax._src.pallas.triton.gpu_info.get_device_kind", lambda: "NVIDIA H100")
 
 
 @functools.cache
-def lowered(platform, name="1.5B", context=32_768, **changes):
-    """The text of every program of a model on a mesh of 2 x 2."""
-    backend, architecture = BACKENDS[PLATFORMS[platform][0]], read_architecture(text_config(MODELS[name]) | changes)
-    model = Transformer(architecture, make_mesh(tensor=2), 151_665, jax.numpy.bfloat16, override=backend)
-    body = Body(model, Packer.of(backend, 2, 512, 2048, context), 0)
-    layout = Layout(model, Sampling(max_context=context, slots=8, cache_tokens=65_536))
-    phases = plan(Settings(critic=Critic(level="token")), body, layout)
+def lowered(platform, config="long_7b", model="7B", kernels=(), keys=(), **shape):
+    """The text of every program of a config, on a mesh of 2 x 2."""
+    settings = to_settings(load_config(config, [("mesh.tensor", "2"), *keys]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(REHEARSAL, PLATFORMS[platform])
+        body = make_body(settings, text_config(MODELS[model]) | shape, 151_665)
+    backend = dataclasses.replace(body.model.backend, interpret=False).using(**dict(kernels))
+    body = dataclasses.replace(body, model=body.model.clone(backend=backend))
+    phases = plan(settings, body, Layout(body.model, settings.sampling))
     traced = {name: program for phase in phases.values() for name, program in phase.programs.items()}
     return {name: program.lower(lowering_platforms=(platform,)).as_text() for name, program in traced.items()}
 
 
-@every_model
+def shapes(text):
+    return [tuple(map(int, found.split("x"))) for found in re.findall(r"tensor<((?:\d+x)*\d+)x\w+>", text)]
+
+
+def custom_calls(programs):
+    return {target for text in programs.values() for target in re.findall(r"custom_call @([\w$.]+)", text)}
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
-def test_every_program_lowers_and_those_that_attend_hold_the_fused_kernel(platform, model):
-    programs = lowered(platform, model)
-    fused = {name for name, text in programs.items() if PLATFORMS[platform][1] in text}
-    assert fused == {name for name in programs if name.startswith(("layer", "prefill", "decode"))}
-    assert {name.split()[0] for name in fused} == {"layer", "prefill", "decode"}
-    # A mask of queries by keys would have 2,048 x 33,280 entries. One over an expert's tile has 512 x 2,048.
-    share = 50 if model == "Qwen3-30B-A3B" else 100
-    masks = re.findall(r"tensor<([0-9x]+)xi1>", "".join(programs[name] for name in fused if "layer" in name))
-    assert max(np.prod([int(size) for size in mask.split("x")]) for mask in masks) < 2048 * 33_280 / share
+@pytest.mark.parametrize(
+    ("config", "model"),
+    [("long_7b", "7B"), slow("triviaqa_7b", "7B"), slow("long_7b", "Gemma 3 4B"), slow("long_7b", "Qwen3-30B-A3B")],
+)
+def test_the_xla_path_calls_no_kernel(platform, config, model):
+    programs = lowered(platform, config, model)
+    assert {name.split()[0] for name in programs} >= set(ATTENDING.values())
+    assert custom_calls(programs) <= {"mhlo.topk"}
 
 
-@every_model
+@pytest.mark.parametrize("platform", ["cuda", slow("tpu")])
+@pytest.mark.parametrize("config", ["long_7b", slow("triviaqa_7b")])
+def test_no_array_has_the_square_of_the_context(platform, config):
+    """Let a chunk and a prefill be a whole context, and double all three. An array of the square would quadruple."""
+    context = load_config(config).sampling.max_context
+
+    def programs(context):
+        keys = "sampling.max_context", "packing.micro_batch", "packing.shared", "sampling.prefill_tokens"
+        sizes = *((key, str(context)) for key in keys), ("sampling.cache_tokens", "131072")
+        texts = lowered(platform, config, keys=sizes, max_position_embeddings=2**17)
+        return [text for name, text in texts.items() if name.startswith(tuple(ATTENDING.values()))]
+
+    compared = 0
+    for text, doubled in zip(programs(context), programs(2 * context), strict=True):
+        for shape, grown in zip(shapes(text), shapes(doubled), strict=True):
+            if math.prod(grown) > 2.1 * math.prod(shape):  # Only the lists of blocks, which are small.
+                assert math.prod(shape) <= context**2 / 200, shape
+            compared += 1
+    assert compared > 1000
+
+
+@pytest.mark.parametrize(
+    ("platform", "kernel", "call"),
+    [("cuda", "triton", "triton"), ("tpu", "splash", "tpu_custom_call"), ("tpu", "tpu_paged", "tpu_custom_call")],
+)
+@pytest.mark.slow
+def test_a_kernel_lowers_in_the_programs_of_its_jobs(platform, kernel, call):
+    jobs = [job for job in JOBS if kernel in BACKENDS[PLATFORMS[platform]].candidates[job]]
+    try:
+        programs = lowered(platform, kernels=tuple((job, kernel) for job in jobs))
+    except Unsuited as reason:
+        pytest.skip(str(reason))
+    fused = {name for name, text in programs.items() if any(call in target for target in custom_calls({name: text}))}
+    assert fused and fused == {name for name in programs if name.startswith(tuple(ATTENDING[job] for job in jobs))}
+
+
+@pytest.mark.parametrize("model", ["7B", slow("Gemma 3 4B"), slow("Qwen3-30B-A3B")])
 def test_no_program_grows_with_the_layers(model):
-    few, many = lowered("cuda", model, num_hidden_layers=6), lowered("cuda", model)
-    assert {name: text.count("\n") for name, text in few.items()} == {name: many[name].count("\n") for name in many}
+    few, many = lowered("cuda", "long_7b", model, num_hidden_layers=6), lowered("cuda", "long_7b", model)
+    assert [text.count("\n") for text in few.values()] == [text.count("\n") for text in many.values()]
 
 
-@pytest.mark.parametrize("kind", ["gpu", "tpu"])
-def test_an_accelerators_programs_give_the_episodes_and_log_probs_of_the_cpus(kind):
-    plain = tiny.policy(mesh__fsdp=2, mesh__tensor=2)
-    backend = dataclasses.replace(
-        BACKENDS[kind], interpret=True, page=32, block=32, grain=32, queries=64, predictions=64
-    )
-    model = plain.body.model.clone(override=backend)
-    policy = tiny.resampling(plain, model, plain.sampler.chat)
-    policy = dataclasses.replace(policy, body=Body(model, Packer.of(backend, 2, 64, 64, 256), 0))
-    found, expected = (p.sample(tiny.Chatter, tiny.TASKS[:2], 2, seed=0) for p in (policy, tiny.policy()))
-    assert tiny.tokens(found) == tiny.tokens(expected)
-    assert tiny.gap(policy, found) < 1e-4
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gpu", {"mesh__fsdp": 4, "mesh__tensor": 2}),
+        ("tpu", {"mesh__fsdp": 8}),
+        ("gpu", {"mesh__data": 2, "mesh__fsdp": 4, "model__remat": True, "model__lora_rank": 4}),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_a_step_on_eight_devices_gives_the_cpus_episodes_and_gradient(kind, keys):
+    command = [sys.executable, "-m", "tests.rehearsed_step", kind, json.dumps(keys)]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert found["devices"] == 8 and found["scan"] and found["chunks"] > 1 and found["tokens/recomputed"] > 0
+    assert found["same_episodes"] and found["logp_gap"] < 1e-4 and found["distance"] < 1e-5

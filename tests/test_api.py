@@ -1,9 +1,11 @@
 """What a release promises to keep. `python -m tests.test_api` prints it, in the form of api.txt.
 
-No line of api.txt is ever changed or removed. When a signature gains optional arguments, its new line is added.
+A line of api.txt changes only with a step in CHANGELOG.md. When a signature gains optional arguments, its new
+line is added.
 """
 
 import argparse
+import contextlib
 import enum
 import importlib
 import inspect
@@ -17,6 +19,7 @@ from flax.traverse_util import flatten_dict
 
 from experiments import configs
 from experiments.config import default_config, load_config
+from models.attention.kernel import Unsuited
 from sampling.episode import ScoredTurn
 
 PACKAGES = "models", "envs", "sampling", "rl", "experiments", "launch"
@@ -38,7 +41,8 @@ def modules():
     for package in map(importlib.import_module, PACKAGES):
         yield package
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            yield importlib.import_module(found.name)
+            with contextlib.suppress(Unsuited):  # A kernel that this JAX lacks.
+                yield importlib.import_module(found.name)
 
 
 def signature(function):

@@ -14,6 +14,7 @@ from experiments.benchmark.stragglers import measure_stragglers
 from experiments.benchmark.workloads import WORKLOADS, measure
 from experiments.config import to_settings
 from models.architecture import read_architecture
+from rl.defaults import compute_type
 from rl.policy import open_model
 
 
@@ -47,7 +48,7 @@ def main() -> None:
     pythons = {"trl": flags.trl and sys.executable, "tunix": flags.tunix}
     peers = {name: run_peer(name, python, files.folder, workload) for name, python in pythons.items() if python}
     row = measure(workload, settings, flags.latency, flags.repeats, not flags.sample_only)
-    peak, forward = matmul_peak(settings.model.dtype), least_flop(read_architecture(files.config), workload)
+    peak, forward = matmul_peak(compute_type(settings)), least_flop(read_architecture(files.config), workload)
     row["matmul_gflop_s"] = peak / 1e9
     stages = {stage: passes for stage, passes in (("sample", 1), ("step", 4)) if f"{stage}_s" in row}
     row |= {f"{stage}_share_of_peak": passes * forward / peak / row[f"{stage}_s"] for stage, passes in stages.items()}

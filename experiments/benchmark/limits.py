@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from experiments.benchmark.workloads import Workload
 from models.architecture import Architecture
-from models.backend import precision
+from models.head import precision
 
 
 def _best_seconds(function: Callable[[jax.Array], jax.Array], x: jax.Array, calls: int) -> float:

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
@@ -11,10 +12,11 @@ import jax
 import numpy as np
 
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Task
+from models.backend import backend_of
 from models.huggingface import ModelFiles
 from rl.groups import assigner, largest_shape
 from rl.learner import Learner
-from rl.policy import load_policy, play
+from rl.policy import Policy, load_policy, play
 from rl.settings import SCRATCH, Packing, Settings
 from sampling.chat import Chat
 from sampling.episode import Episode
@@ -43,7 +45,8 @@ class Workload:
     def settings(self, base: Settings, slots: int | None = None) -> Settings:
         """Limits that just hold the workload, and a micro-batch of whole episodes that suits the device."""
         episodes, shared = self.tasks * self.group, self.system + self.tasks * self.task
-        prefill, micro_batch = (max(512, 16 * episodes), 400) if jax.default_backend() == "cpu" else (8192, 16_384)
+        usual = backend_of(jax.devices()[0]).defaults
+        prefill, micro_batch = max(usual.prefill_tokens, 16 * episodes), usual.micro_batch
         sampling = Sampling(
             max_turns=self.turns,
             max_turn_tokens=self.reply,
@@ -122,9 +125,32 @@ def measure(
     workload: Workload, settings: Settings, latency: float, repeats: int, update: bool, files: ModelFiles | None = None
 ) -> dict[str, float]:
     """The median of some steps, after a short one that runs every program and is not counted."""
-    policy = load_policy(settings, files)
+    rows = steps(workload, settings, load_policy(settings, files), latency, update, short_first=True)
+    first, *later = itertools.islice(rows, repeats + 1)
+    return {**medians(later), "compile_s": first.get("time/compile", 0.0), "peak_gb": peak_gb()}
+
+
+def medians(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Of each figure of some steps."""
+    return {name: float(np.median([row[name] for row in rows])) for name in rows[0]}
+
+
+def peak_gb() -> float:
+    """The most memory that the first device has held, which for a CPU is this process's."""
+    return ((jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or peak_bytes()) / 1e9
+
+
+def steps(
+    workload: Workload,
+    settings: Settings,
+    policy: Policy,
+    latency: float = 0,
+    update: bool = True,
+    short_first: bool = False,
+) -> Iterator[dict[str, float]]:
+    """The figures of one step after another."""
     chat, learner = policy.sampler.chat, Learner.of(settings, policy.body)
-    noise, state, rows = Noise(chat, workload), learner.start(policy), []
+    noise, state = Noise(chat, workload), learner.start(policy)
     assign = assigner(settings.credit, largest_shape(workload.group, Forks(), settings.sampling))
 
     def sample(repeat: int, latency: float = 0) -> tuple[list[Episode], dict[str, float]]:
@@ -134,22 +160,23 @@ def measure(
             for group, task in enumerate(tasks)
             for sample in range(workload.group)
         ]
-        if not repeat:  # The warm-up ends at a third turn that is too long.
+        if short_first and not repeat:  # It ends at a third turn that is too long.
             requests = [replace(r, script=[*r.script[:2], list(r.script[0][:-1]) * 2]) for r in requests]
         started = time.perf_counter()
         episodes, spent = play(state.policy, requests)
         return episodes, {"sample_s": time.perf_counter() - started, **spent}
 
-    for repeat in range(repeats + 1):
+    for repeat in itertools.count():
+        is_whole = repeat or not short_first
         episodes, row = sample(repeat)
         seconds, started = row["sample_s"], time.perf_counter()
         # Deterministic sampling never overlaps tools with the device, so this is then all that the host did.
         host = seconds - row["time/prefill"] - row["time/decode"]
         row |= {"host_s": host, "host_tokens_per_s": row["tokens/decode"] / host}
-        if repeat and {len(episode.segments[0].tokens) for episode in episodes} != {settings.sampling.max_context}:
+        if is_whole and {len(episode.segments[0].tokens) for episode in episodes} != {settings.sampling.max_context}:
             raise ValueError("model.name: this tokenizer does not give the workload's exact lengths.")
         if update:
-            episodes = episodes if repeat else episodes[:2]
+            episodes = episodes if is_whole else episodes[:2]
             episodes, valuing = learner.with_values(state, episodes)
             state, learned, spent = learner.update(state, episodes, assign(episodes))
             row |= {"step_s": seconds + time.perf_counter() - started, "logp_gap": learned["logp_gap"]}
@@ -157,7 +184,4 @@ def measure(
         if latency and repeat:
             row["slow_tools_s"] = sample(repeat, latency)[1]["sample_s"]
             row["slow_tools_ratio"] = row["slow_tools_s"] / seconds
-        rows.append(row)
-    medians = {name: float(np.median([row[name] for row in rows[1:]])) for name in rows[1]}
-    device_peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    return {**medians, "compile_s": rows[0].get("time/compile", 0.0), "peak_gb": (device_peak or peak_bytes()) / 1e9}
+        yield row

@@ -21,8 +21,6 @@ def get_config() -> ConfigDict:
     config.batch.update(tasks=16, group=21)
     # Its 1,024 completion tokens hold two turns and a result, after at most 1,024 of prompt.
     config.sampling.update(temperature=0.9, max_turns=2, max_turn_tokens=384, max_result_tokens=256, max_context=2048)
-    config.sampling.update(slots=48, rows=48, prefill_tokens=1024)
-    config.packing.shared = 512
     config.eval.update(every=25, tasks=1024, sampled_tasks=0)
     config.checkpoint.every = 10
     return config

@@ -1,5 +1,5 @@
-"""Block-sparse attention: `paged` over the sampler's cache, and `tree` over the update's shared prefixes.
+"""Attention: `paged` over the sampler's cache, and `tree` over the update's shared prefixes.
 
-Both say which blocks of keys each block of queries visits, and hand that plan to the device's kernel: `plain`, `gpu`
-or `tpu`. The kernels share the arithmetic in `blocks`. No mask larger than one block by one block ever exists.
+Both hand their work to a `kernel`. `xla` runs on every device, and holds no mask of all queries by all keys. The
+others (`triton`, `cudnn`, `splash` and `tpu_paged`) may be faster, and are used only after a `trial` against it.
 """

@@ -1,4 +1,4 @@
-"""One block of queries meeting one block of keys: the arithmetic that every kernel repeats, and the plan it follows.
+"""One block of queries meeting one block of keys: the arithmetic that `xla` and `triton` repeat.
 
 Queries lie in Q blocks of R, and keys in K blocks of P. The heads that share a key head count as further queries, so
 arrays are [kv_heads, Q, R, D] and [kv_heads, K, P, D].
@@ -9,31 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from models.backend import precision
-from models.head import IMPOSSIBLE
-
-
-class Visits(NamedTuple):
-    """Block `i` visits the blocks `order[i, :length[i]]` of the other side."""
-
-    order: Int[Array, "blocks N"]
-    length: Int[Array, "blocks"]
-
-
-class Plan(NamedTuple):
-    """Which keys each query sees.
-
-    Attributes:
-        marks: A `number` for each query. Under a window, also the `oldest` position that it sees.
-        spans: `enter` and `leave`: a query sees the keys with `enter <= number < leave`. Under a window, also each
-            key's position. With no spans, the visited blocks are one text, and a query sees up to position `number`.
-    """
-
-    visits: Visits
-    marks: tuple[Int[Array, "Q R 1"], ...]
-    spans: tuple[Int[Array, "K 1 P"], ...] = ()
+from models.attention.kernel import in_spans
+from models.head import IMPOSSIBLE, precision
 
 
 class Softmax(NamedTuple):
@@ -62,13 +41,11 @@ def _dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
 
 def visible(marks: Sequence[Array], spans: Sequence[Array], visit: Any, size: int) -> Bool[Array, "... R P"]:
     """Which of the `size` keys of its `visit`-th block each query sees."""
-    number, windowed = marks[0], len(marks) > 1
     if spans:
-        seen = (spans[0] <= number) & (number < spans[1])
-        return seen & (marks[1] <= spans[2]) if windowed else seen
+        return in_spans(tuple(marks), tuple(spans))
     position = visit * size + jax.lax.broadcasted_iota(jnp.int32, (1, size), 1)
-    seen = position <= number
-    return seen & (marks[1] <= position) if windowed else seen
+    seen = position <= marks[0]
+    return seen & (marks[1] <= position) if len(marks) > 1 else seen
 
 
 def _scores(q: Array, k: Array, seen: Array, scale: float) -> Array:
@@ -114,11 +91,6 @@ def key_gradients(queries: Queries, weights: Array, d_scores: Array) -> tuple[Ar
     return _dot(d_scores, queries.q, (-2, -2)), _dot(weights, queries.d_out, (-2, -2))
 
 
-def visits(meets: Bool[Array, "blocks others"]) -> Visits:
-    """Lists for each block the others that it meets, in order."""
-    return Visits(jnp.argsort(~meets, axis=1).astype(jnp.int32), meets.sum(1, dtype=jnp.int32))
-
-
 def pad(x: Array, axis: int, size: int, value: int = 0) -> Array:
     """Lengthens an axis to `size`."""
     widths = [(0, 0)] * x.ndim
@@ -126,14 +98,12 @@ def pad(x: Array, axis: int, size: int, value: int = 0) -> Array:
     return jnp.pad(x, widths, constant_values=value)
 
 
-def fold(q: Float[Array, "... T H D"], kv_heads: int) -> Float[Array, "kv_heads ... queries D"]:
-    """Gathers the queries of each key head, token by token."""
-    *batch, length, _, size = q.shape
-    grouped = q.reshape(*batch, length, kv_heads, -1, size)
-    return jnp.moveaxis(grouped, -3, 0).reshape(kv_heads, *batch, -1, size)
+def fold(q: Float[Array, "... T H D"], kv_heads: int, size: int) -> Float[Array, "kv_heads ... T group size"]:
+    """Gathers the queries of each key head, and pads them to the size of a stored key."""
+    grouped = q.reshape(*q.shape[:-2], kv_heads, -1, q.shape[-1])
+    return pad(jnp.moveaxis(grouped, -3, 0), -1, size)
 
 
 def unfold(folded: Array, shape: Sequence[int]) -> Array:
     """The inverse of `fold`, for queries of this shape."""
-    grouped = folded.reshape(len(folded), *shape[:-2], -1, shape[-1])
-    return jnp.moveaxis(grouped, 0, -3).reshape(shape)
+    return jnp.moveaxis(folded[..., : shape[-1]], 0, -3).reshape(shape)

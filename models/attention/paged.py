@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from models.attention import blocks
+from models.attention.kernel import Blocks, Pages
 from models.backend import Backend
 from models.sharding import spec
 
@@ -36,13 +37,8 @@ def paged_attention(
     def replica(
         tables: Array, positions: Array, oldest: Array | None, q: Array, k: Array, v: Array, pool: Pool
     ) -> tuple[Array, Pool]:
-        _, kv_heads, _, page, stored = pool[0].shape
         keys, values = (_write(half[0], tables, positions, new) for half, new in zip(pool, (k, v), strict=True))
-        plan = _plan(tables, positions, oldest, page, q.shape[2] // kv_heads)
-        size = q.shape[-1]
-        folded = blocks.pad(blocks.fold(q, kv_heads), -1, stored)
-        out, _ = backend.kernels().forward(plan, folded, keys, values, size**-0.5, backend.interpret)
-        return blocks.unfold(out[..., :size], q.shape), (keys[None], values[None])
+        return read(backend, Pages(tables, positions, oldest), q, keys, values), (keys[None], values[None])
 
     rows, heads, pages = spec("rows"), spec("rows", None, "heads"), spec("rows", "heads")
     inputs = rows, rows, rows, heads, heads, heads, pages
@@ -50,16 +46,11 @@ def paged_attention(
     return sharded(tables, positions, oldest, q, k, v, pool)
 
 
-def _plan(tables: Array, positions: Array, oldest: Array | None, page: int, group: int) -> blocks.Plan:
-    """A row visits its pages in order. Under a window it begins at the first that it needs, and counts from there."""
-    marks = [positions]
-    if oldest is not None:
-        last = jnp.maximum(positions.max(1, keepdims=True), 0)
-        skipped = jnp.where(positions < 0, last, oldest).min(1, keepdims=True) // page
-        tables = jnp.take_along_axis(tables, skipped + jnp.arange(tables.shape[1]), axis=1, mode="clip")
-        marks = [positions - skipped * page, oldest - skipped * page]
-    visits = blocks.Visits(tables, marks[0].max(1) // page + 1)
-    return blocks.Plan(visits, tuple(jnp.repeat(mark, group, axis=1)[..., None] for mark in marks))
+def read(backend: Backend, pages: Pages, q: Float[Array, "B T H D"], keys: Blocks, values: Blocks) -> Array:
+    """One device's attention over its pages. Decoding has one token in each row."""
+    kernel = backend.kernel("decode" if q.shape[1] == 1 else "prefill", q.shape[-1])
+    out = kernel.paged(pages, blocks.fold(q, len(keys), keys.shape[-1]), keys, values)
+    return blocks.unfold(out, q.shape)
 
 
 def _write(half: Float[Array, "kv_heads pages P D"], tables: Array, positions: Array, new: Array) -> Array:

@@ -20,6 +20,7 @@ from models import huggingface
 from models.architecture import read_architecture
 from models.huggingface import ModelFiles
 from models.sharding import shardings
+from rl.kernels import checked_body
 from rl.learned.calibration import Calibration
 from rl.learned.reading import scored_at_ends
 from rl.policy import make_body
@@ -103,7 +104,8 @@ def _room(settings: Settings, entry: RewardModel, config: dict) -> int:
 
 def _load(settings: Settings, entry: RewardModel, source: str) -> Scorer:
     files = huggingface.open_files(source)
-    body = scorer_body(settings, entry, files.config)
+    limit = _room(settings, entry, files.config)
+    body = checked_body(scorer_body(settings, entry, files.config), settings.model.attention, limit)
     params, rows = huggingface.load_classifier(files, body.model)
     if len(rows) > 2:
         raise ValueError(f"{entry.path} has {len(rows)} classes; expected one score, or a bad and a good class.")
@@ -118,7 +120,6 @@ def _load(settings: Settings, entry: RewardModel, source: str) -> Scorer:
             message = "%s was trained for the level %r, so its scores may mean little at %r."
             logging.getLogger(__name__).warning(message, entry.path, calibration.level, entry.level)
     calibration = dataclasses.replace(calibration, level=entry.level or calibration.level)
-    limit = _room(settings, entry, files.config)
     chat, pad = Chat(files.tokenizer, files.end_ids, template), files.config.get("pad_token_id")
     return Scorer(Network(body, ValueHead(), params, None), chat, pad, calibration, entry.weight, limit)
 

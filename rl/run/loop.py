@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from envs.protocol import Unavailable
+from rl.defaults import compute_type
 from rl.run import hosts
 from rl.run.alarms import Alarms
 from rl.run.checkpoints import Checkpoints
@@ -54,7 +55,7 @@ def run(
             raise ValueError(f"steps={settings.steps}, but the run in {writer.path} is already at step {state.step}.")
         hosts.on_first(lambda: begin(state.step if resumed else None))
         rows = hosts.on_first(lambda: writer.rewind(state.step if resumed else -1))
-        alarms = Alarms(settings.model.dtype, [row for row in rows if kind(row) == "train"])
+        alarms = Alarms(compute_type(settings), [row for row in rows if kind(row) == "train"])
         evaluated = {row["step"] for row in rows if kind(row) == "eval"}
         for state, row in () if resumed else trainer.warm_up(state):  # noqa: B007, B020
             record(row)

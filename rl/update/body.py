@@ -1,4 +1,4 @@
-"""The embedding and the layers as programs of fixed shapes and shardings. One layer's programs serve all layers."""
+"""The embedding and the layers: the shapes and shardings of their weights, and of all that a pass gives them."""
 
 import functools
 from dataclasses import dataclass
@@ -6,14 +6,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from models import lora
-from models.programs import Traces, trace, trace_zeros
 from models.sharding import abstract, shardings
 from models.transformer import Params, Transformer, abstract_params
 from rl.update import stages
-from rl.update.packing import Packer
+from rl.update.packing import Chunk, Packer
 
 
 def part(weights: Params | None, *names: str) -> Params | None:
@@ -54,7 +52,7 @@ class Body:
         merge_layer = _layer_merger(self)
         return base | {name: merge_layer(base[name], params[name]) for name in params}
 
-    def memory(self, dtype: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+    def memory(self, dtype: Any) -> tuple[Any, ...]:
         """The shapes of one layer's keys and values."""
         architecture, packer = self.model.architecture, self.packer
         size = self.model.backend.stored_size(architecture.head_size)
@@ -70,57 +68,23 @@ class Body:
         """The shapes of what a layer keeps, besides its input, for the backward pass of a chunk of this size."""
         if self.model.remat:
             return {}
-        _, _, saved = jax.eval_shape(partial(stages.layer, self.model, True), *self._layer_inputs(size))
+        weights, view = abstract_params(self.model, self.model.dtype)["layers_0"], next(iter(self.views(size).values()))
+        inputs = weights, self.chunk(size).tree, view, self.hidden(size), self.memory(self.model.dtype)
+        _, _, saved = jax.eval_shape(partial(stages.layer, self.model), *inputs)
         attention = self.lying(saved.pop("attention"), "rows", "heads")
         return self.lying(saved, "rows", None, "mlp") | {"attention": attention}
 
-    def trace_forward(self) -> Traces:
-        """The programs that give the last layer's output."""
-        programs = {"empty memory": trace_zeros(self.memory(self.model.dtype))}
-        tables = part(self.params, "embed_tokens"), part(self.base, "embed_tokens")
-        for size in self.packer.sizes:
-            chunk = self.lying(self.packer.empty_chunk(size), "rows")
-            inputs = self._layer_inputs(size)
-            *_, x, memory = inputs
-            embed, layer = partial(stages.embed, self.model), partial(stages.layer, self.model, False)
-            programs[f"embed {size}"] = trace(embed, (*tables, chunk), (x, self._views(size)))
-            programs[f"layer {size}"] = trace(layer, inputs, (x, memory, {}), donated="memory")
-        return programs
+    def chunk(self, size: int) -> Chunk:
+        """The shapes of a chunk of this size."""
+        return self.lying(self.packer.empty_chunk(size), "rows")
 
-    def trace_backward(self) -> Traces:
-        """The further programs that a gradient needs."""
-        weights, table = self.params["layers_0"], part(self.params, "embed_tokens")
-        d_memory = self.memory(jnp.float32)
-        programs = {"empty layer": trace_zeros(weights), "empty d_memory": trace_zeros(d_memory)}
-        for size in self.packer.sizes:
-            chunk = self.lying(self.packer.empty_chunk(size), "rows")
-            inputs = self._layer_inputs(size)
-            *_, x, memory = inputs
-            if saved := self.saved(size):
-                saving = partial(stages.layer, self.model, True)
-                programs[f"layer saving {size}"] = trace(saving, inputs, (x, memory, saved), donated="memory")
-            sums = weights, x, d_memory
-            layer, embed = partial(stages.layer_backward, self.model), partial(stages.embed_backward, self.model)
-            programs[f"empty d_x {size}"] = trace_zeros(x)
-            programs[f"layer backward {size}"] = trace(
-                layer, (*inputs, saved, *sums), sums, donated=("grads", "d_x", "d_memory")
-            )
-            programs[f"embed backward {size}"] = trace(embed, (table, chunk, x), table, donated="grads")
-        return programs
+    def views(self, size: int) -> dict[bool, stages.View]:
+        """The shapes of its views."""
+        return self.lying(jax.eval_shape(partial(stages.views, self.model), self.chunk(size)), "rows")
 
     def lying(self, tree: Any, *axes: str | None) -> Any:
         """The shapes of some arrays, on the mesh along these logical axes."""
         return jax.tree.map(lambda x: abstract(self.model.mesh, x.shape, x.dtype, *axes), tree)
-
-    def _views(self, size: int) -> dict[bool, stages.View]:
-        views = jax.eval_shape(partial(stages.views, self.model), self.packer.empty_chunk(size))
-        return self.lying(views, "rows")
-
-    def _layer_inputs(self, size: int) -> tuple:
-        chunk = self.lying(self.packer.empty_chunk(size), "rows")
-        view, *_ = self._views(size).values()
-        params, base = of_layer(self.params, "layers_0"), of_layer(self.base, "layers_0")
-        return params, base, chunk.tree, view, self.hidden(size), self.memory(self.model.dtype)
 
 
 @functools.lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl.update import passes
 from rl.update.network import Network
-from rl.update.optimizer import Optimizer, global_norm
+from rl.update.optimizer import Optimizer
 from rl.update.packing import Scored
 from rl.update.stages import Given, TokenLoss
 from sampling.episode import Episode, Source
@@ -39,7 +39,7 @@ def descend(
 ) -> Descent:
     """One step on a gradient that is cut to the length `clip`. One that is not finite changes nothing."""
     gradient = passes.gradient(network, sequences, loss, given)
-    norm = global_norm(network.body, network.head, gradient.grads)
+    norm = gradient.norm
     if np.isfinite(norm):
         shrink = clip / max(norm, clip)
         stepped = optimizer.apply(network.params, state, gradient.grads, shrink, float(rate))

@@ -58,6 +58,7 @@ def trace_loss(body: Body, head: Head, loss: stages.TokenLoss, given: Sequence[s
     programs = {"empty ends": trace_zeros(part(network.params, "embed_tokens", *top))}
     for size in body.packer.sizes:
         x = body.hidden(size)
+        programs[f"empty d_x {size}"] = trace_zeros(x)
         programs[f"head backward {size}"] = trace(
             partial(stages.head_backward, body.model, head, loss),
             (top, top_base, x, picks, columns, top, x),

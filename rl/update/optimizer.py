@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from optax import ScaleByAdamState as Moments
 
-from models.programs import Traces, compiled, trace, trace_zeros
+from models.programs import Programs, Traces, compiled, trace, trace_zeros
 from models.sharding import abstract
 from models.transformer import Params
 from rl.settings import Optimizer as Options
@@ -137,18 +137,16 @@ def make_optimizer(body: Body, head: Head, options: Options, transform: Any = No
 
 
 def trace_norm(body: Body, head: Head) -> Traces:
-    """The programs of `global_norm`."""
+    """The programs of `squared_norms`."""
     squares = functools.partial(optax.tree.norm, squared=True)
     everywhere = abstract(body.model.mesh, (), jnp.float32)
     parts = _by_kind(abstract_network(body, head).params)
     return {f"squares {kind}": trace(squares, (part,), everywhere) for kind, part in parts.items()}
 
 
-def global_norm(body: Body, head: Head, grads: Params) -> float:
-    """The length of a network's gradient."""
-    programs = compiled(trace_norm, body, head)
-    squares = [programs[f"squares {_kind(name)}"](grads[name]) for name in sorted(grads)]
-    return float(np.sqrt(np.sum(jax.device_get(squares))))
+def squared_norms(programs: Programs, grads: Params) -> list[jax.Array]:
+    """The squared length of each entry of a gradient."""
+    return [programs[f"squares {_kind(name)}"](grads[name]) for name in sorted(grads)]
 
 
 def _kind(name: str) -> str:

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from models.attention.tree import NOWHERE, Tree
+from models.attention.kernel import NOWHERE
+from models.attention.tree import Tree
 from models.backend import Backend
 from sampling.prefixes import common_prefix
 
@@ -38,6 +39,10 @@ class Chunk:
     tokens: Int[Array, "B T"]
     position: Int[Array, "B T"]
     tree: Tree
+
+    @property
+    def size(self) -> int:
+        return self.tokens.shape[1]
 
 
 @flax.struct.dataclass

@@ -1,7 +1,7 @@
 """The stages of the model's pass over a chunk, forward and backward, as pure functions.
 
-Each takes only the weights that it reads: `params`, and with LoRA the frozen `base`. A stage that runs backward adds
-to `grads`, which are shaped like its `params`. One layer's functions serve all layers.
+Each takes only the weights that it reads: `params`, and with LoRA the frozen `base`. One layer's functions serve all
+layers, and `layerwise` and `scanned` are the two ways to loop over them.
 """
 
 from collections.abc import Callable, Mapping
@@ -60,49 +60,48 @@ def embed_backward(model: Transformer, grads: Params, chunk: Chunk, d_x: Hidden)
     return jax.tree.map(lambda table: table.at[tokens].add(d_x.astype(table.dtype)), grads)
 
 
+def layer_weights(model: Transformer, params: Params, base: Params | None) -> Params:
+    """The weights that a layer computes with. Each device casts its own shard, so they travel in the compute type."""
+    return _in_shards(model, jax.tree.map(lambda weight: weight.astype(model.dtype), merge(base, params)))
+
+
+def params_gradient(model: Transformer, adapters: Params | None, d_weights: Params) -> Params:
+    """From the gradient of `layer_weights` to that of what is trained: the `adapters`, or else the weights."""
+    d_weights = jax.tree.map(lambda d_weight: d_weight.astype(jnp.float32), _in_shards(model, d_weights))
+    if adapters is None:
+        return d_weights
+    _, pull = jax.vjp(partial(merge, d_weights), adapters)  # The base is only added, so any of its shape will do.
+    return pull(d_weights)[0]
+
+
+def _in_shards(model: Transformer, weights: Params) -> Params:
+    return jax.lax.with_sharding_constraint(weights, shardings(abstract_params(model)["layers_0"]))
+
+
 def _layer(
-    model: Transformer,
-    keep: Keep,
-    base: Params | None,
-    tree: Tree,
-    view: View,
-    params: Params,
-    x: Hidden,
-    memory: Memory,
+    model: Transformer, keep: Keep, tree: Tree, view: View, weights: Params, x: Hidden, memory: Memory
 ) -> tuple[Hidden, Memory]:
-    # Each device casts its own shard, so that weights and their gradients travel in the compute type.
-    weights = jax.tree.map(lambda weight: weight.astype(model.dtype), merge(base, params))
-    weights = jax.lax.with_sharding_constraint(weights, shardings(abstract_params(model)["layers_0"]))
     attend = partial(tree_attention, model.mesh, model.backend, tree, keep, window=view.window)
     return model.layer(weights, x, view.rotation, attend, memory, keep, real_tokens(tree, x.shape[1]))
 
 
 def layer(
-    model: Transformer,
-    save: bool,
-    params: Params,
-    base: Params | None,
-    tree: Tree,
-    view: View,
-    x: Hidden,
-    memory: Memory,
+    model: Transformer, weights: Params, tree: Tree, view: View, x: Hidden, memory: Memory
 ) -> tuple[Hidden, Memory, Saved]:
-    """A layer's output, its memory with the chunk's keys and values written in, and what it saved."""
+    """A layer's output, its memory with the chunk's keys and values written in, and what it could save."""
     saved: Saved = {}
-    x, memory = _layer(model, saved.setdefault, base, tree, view, params, x, memory)
-    return x, memory, saved if save else {}
+    x, memory = _layer(model, saved.setdefault, tree, view, weights, x, memory)
+    return x, memory, saved
 
 
 def layer_backward(
     model: Transformer,
-    params: Params,
-    base: Params | None,
+    weights: Params,
     tree: Tree,
     view: View,
     x: Hidden,
     memory: Memory,
     saved: Saved,
-    grads: Params,
     d_x: Hidden,
     d_memory: Memory,
 ) -> tuple[Params, Hidden, Memory]:
@@ -116,9 +115,8 @@ def layer_backward(
         return _known(computed, saved[name]) if saved else computed
 
     wide = jax.tree.map(lambda half: half.astype(jnp.float32), memory)
-    _, pull = jax.vjp(partial(_layer, model, recall, base, tree, view), params, x, wide)
-    d_params, d_x, d_memory = pull((d_x, d_memory))
-    return jax.tree.map(jnp.add, grads, d_params), d_x, d_memory
+    _, pull = jax.vjp(partial(_layer, model, recall, tree, view), weights, x, wide)
+    return pull((d_x, d_memory))
 
 
 @jax.custom_jvp

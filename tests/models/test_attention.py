@@ -1,4 +1,4 @@
-"""Each kernel against dense attention in float64. Pallas kernels are interpreted, except under `make gpu-check`."""
+"""Each kernel against dense attention in float64. A CPU interprets those of other devices."""
 
 import dataclasses
 from functools import partial
@@ -8,25 +8,37 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from models.attention.kernel import NOWHERE, Unsuited
 from models.attention.paged import paged_attention
-from models.attention.tree import NOWHERE, Tree, Window, depths, tree_attention
-from models.backend import BACKENDS
+from models.attention.tree import Tree, Window, depths, tree_attention
+from models.backend import BACKENDS, XLA
 from models.sharding import make_mesh
 
-KERNELS = [
-    pytest.param(BACKENDS["cpu"], id="plain"),
-    pytest.param(dataclasses.replace(BACKENDS["gpu"], interpret=True), id="gpu interpreted"),
-    pytest.param(dataclasses.replace(BACKENDS["tpu"], interpret=True), id="tpu interpreted"),
-    pytest.param(BACKENDS["gpu"], id="gpu", marks=pytest.mark.gpu),
-]
 SHAPES = [
     pytest.param(12, 2, 128, jnp.bfloat16, 1e-2, None, id="bf16"),
     pytest.param(9, 3, 24, jnp.float32, 1e-5, None, id="f32"),
     pytest.param(4, 2, 24, jnp.float32, 1e-5, 23, id="window", marks=pytest.mark.slow),
     pytest.param(4, 1, 256, jnp.bfloat16, 1e-2, 70, id="window, wide heads", marks=pytest.mark.slow),
 ]
-every_kernel = pytest.mark.parametrize("backend", KERNELS)
 every_shape = pytest.mark.parametrize(("heads", "kv_heads", "size", "dtype", "tolerance", "window"), SHAPES)
+
+
+def every_kernel(*jobs):
+    """Each device's XLA path and candidates for these jobs."""
+    cases = [
+        pytest.param(dataclasses.replace(backend, interpret=True).using(**{job: name}), job, id=f"{kind} {job} {name}")
+        for kind, backend in BACKENDS.items()
+        for job in jobs
+        for name in (XLA, *backend.candidates[job])
+    ]
+    return pytest.mark.parametrize(("backend", "job"), cases)
+
+
+def unless_unsuited(function, *arguments):
+    try:
+        return function(*arguments)
+    except Unsuited as reason:
+        pytest.skip(str(reason))
 
 
 def error(found, expected):
@@ -56,9 +68,9 @@ def forest(runs, parents):
     return ancestors
 
 
-@every_kernel
+@every_kernel("update")
 @every_shape
-def test_tree_attention_and_its_gradients(backend, heads, kv_heads, size, dtype, tolerance, window):
+def test_tree_attention_and_its_gradients(backend, job, heads, kv_heads, size, dtype, tolerance, window):
     # The memory holds two blocks, and the chunk four: full, partial and hidden ones, and one that is all padding.
     block, random = backend.block, np.random.default_rng(0)
     runs = [block + 9, block - 9, block + 20, 5, block // 2, block - 7]
@@ -89,15 +101,15 @@ def test_tree_attention_and_its_gradients(backend, heads, kv_heads, size, dtype,
         out, pull = jax.vjp(partial(attend, tree), *qkv)
         return out, *pull(d_out)
 
-    for found, expected in zip(both_ways(tree, d_out, q, k, v), dense(visible, q, k, v, d_out), strict=True):
+    results = unless_unsuited(both_ways, tree, d_out, q, k, v)
+    for found, expected in zip(results, dense(visible, q, k, v, d_out), strict=True):
         assert error(found, expected) < tolerance
 
 
-@every_kernel
+@every_kernel("prefill", "decode")
 @every_shape
-@pytest.mark.parametrize("decoding", [False, True], ids=["prefill", "decode"])
-def test_paged_attention(backend, heads, kv_heads, size, dtype, tolerance, window, decoding):
-    page, width, random = backend.page, 1 if decoding else backend.piece, np.random.default_rng(0)
+def test_paged_attention(backend, job, heads, kv_heads, size, dtype, tolerance, window):
+    page, width, random = backend.page, 1 if job == "decode" else backend.piece, np.random.default_rng(0)
     # Rows 0 and 1 share their first page, row 1 crosses into a new page, row 2 is mostly padding, and row 3 wholly.
     tables = np.int32([[5, 2, 7, 0], [5, 3, 8, 0], [1, 0, 0, 0], [0, 0, 0, 0]])
     positions = np.int32([2 * page + 5, 2 * page - width // 2, 0, 0])[:, None] + np.arange(width, dtype=np.int32)
@@ -109,7 +121,7 @@ def test_paged_attention(backend, heads, kv_heads, size, dtype, tolerance, windo
 
     oldest = np.maximum(positions - (window or 4 * page) + 1, 0)
     inputs = tables, positions, q, *new, tuple(pool), window and oldest
-    out, written = paged_attention(make_mesh(fsdp=1), backend, *inputs)
+    out, written = unless_unsuited(paged_attention, make_mesh(fsdp=1), backend, *inputs)
 
     for row, at in np.argwhere(positions >= 0):
         number, offset = divmod(positions[row, at], page)
@@ -124,8 +136,8 @@ def test_paged_attention(backend, heads, kv_heads, size, dtype, tolerance, windo
     assert np.isfinite(np.float32(out)).all()
 
 
-def test_the_plain_kernel_keeps_to_a_window():
+def test_the_xla_path_keeps_to_a_window():
     """The one case of a window that is quick. The kernels share the arithmetic that it checks."""
-    case = BACKENDS["cpu"], 2, 1, 8, jnp.float32, 1e-5, 40
-    test_tree_attention_and_its_gradients(*case)
-    test_paged_attention(*case, decoding=False)
+    shape = 2, 1, 8, jnp.float32, 1e-5, 40
+    test_tree_attention_and_its_gradients(BACKENDS["cpu"], "update", *shape)
+    test_paged_attention(BACKENDS["cpu"], "prefill", *shape)

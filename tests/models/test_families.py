@@ -15,15 +15,13 @@ import transformers
 import rl
 from experiments import runs
 from models import huggingface, lora
-from models.backend import BACKENDS
+from models.backend import REHEARSAL
 from models.scratch import scratch_tokenizer
 from rl.policy import load_policy
 from rl.run.weights import trained_weights
 from rl.update import passes
-from rl.update.body import Body
 from rl.update.descent import policy_sequences
 from rl.update.losses import cross_entropy
-from rl.update.packing import Packer
 from sampling.rollout import demonstrate
 from sampling.settings import Request
 from tests import tiny
@@ -113,14 +111,10 @@ def test_the_gradients_of_adapters_are_those_of_torch(folder, tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "kind"), [("gemma3", "gpu"), ("gemma3", "tpu"), ("qwen3_moe", "gpu")])
-def test_an_accelerators_programs_match_torch_too(folder, tmp_path, kind):
-    plain = load_policy(tiny.settings(**keys(folder, **MESH)))
-    sizes = {"page": 32, "block": 32, "grain": 32, "queries": 64, "predictions": 64}
-    backend = dataclasses.replace(BACKENDS[kind], interpret=True, **sizes)
-    model = plain.body.model.clone(override=backend)
-    policy = tiny.resampling(plain, model, plain.sampler.chat)
-    policy = dataclasses.replace(policy, body=Body(model, Packer.of(backend, 2, 64, 64, 320), 0))
-    assert_matches_torch(policy, tmp_path / "oracle")
+def test_an_accelerators_programs_match_torch_too(folder, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv(REHEARSAL, kind)
+    settings = tiny.settings(**keys(folder, model__dtype="float32", model__attention="xla", **MESH))
+    assert_matches_torch(load_policy(settings), tmp_path / "oracle")
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import transformers
 
 from models import huggingface
 from models.architecture import read_architecture
+from models.backend import BACKENDS
 from models.scratch import scratch_tokenizer
 from models.sharding import make_mesh
 from models.transformer import Transformer, abstract_params
@@ -57,7 +58,9 @@ def write(folder, family, dtype=torch.float32, **options):
 
 def load(folder, **mesh):
     source = huggingface.open_files(str(folder))
-    model = Transformer(read_architecture(source.config), make_mesh(**{"fsdp": 1, **mesh}), len(source.tokenizer))
+    model = Transformer(
+        read_architecture(source.config), make_mesh(**{"fsdp": 1, **mesh}), len(source.tokenizer), BACKENDS["cpu"]
+    )
     return source, model, huggingface.load_params(source, model)
 
 
@@ -166,7 +169,9 @@ def test_an_unsupported_option_of_gemma_or_of_experts_is_refused_by_name(family,
 
 def test_qwen3_30b_a3b_has_the_weights_that_its_name_says():
     a = read_architecture(QWEN3_30B)
-    total = sum(leaf.size for leaf in jax.tree.leaves(abstract_params(Transformer(a, make_mesh(fsdp=1), 1))))
+    total = sum(
+        leaf.size for leaf in jax.tree.leaves(abstract_params(Transformer(a, make_mesh(fsdp=1), 1, BACKENDS["cpu"])))
+    )
     active = a.layers * a.layer_weights() + 2 * a.vocabulary * a.width
     assert (total, active) == (pytest.approx(30.5e9, abs=0.1e9), pytest.approx(3.3e9, abs=0.1e9))
 
@@ -208,7 +213,7 @@ def test_a_checkpoint_that_would_give_other_logits_is_refused(llama, tmp_path, c
 )
 def test_published_configs_give_the_published_sizes(data, name, billions):
     architecture = read_architecture(huggingface.read_json(data / "model_configs" / f"{name}_config.json"))
-    shapes = abstract_params(Transformer(architecture, make_mesh(fsdp=1), 1))
+    shapes = abstract_params(Transformer(architecture, make_mesh(fsdp=1), 1, BACKENDS["cpu"]))
     assert round(sum(leaf.size for leaf in jax.tree.leaves(shapes)) / 1e9, 2) == billions
 
 

@@ -14,6 +14,7 @@ from envs import ToolEnv, keep_last
 from envs.rewards import exact_match
 from rl.learner import Learner
 from rl.update import passes
+from rl.update.layerwise import Layerwise
 from rl.update.losses import cross_entropy
 from rl.update.packing import Scored
 from tests import tiny
@@ -24,7 +25,7 @@ def test_a_hundred_turns_sample_and_train_in_the_memory_of_forty(monkeypatch):
     policy, held = tiny.limited(max_turns=100), []
     policy = dataclasses.replace(policy, params=jax.tree.map(jnp.copy, policy.params))
     learner = Learner.of(tiny.settings(sampling__max_turns=100), policy.body)
-    state, program = learner.start(policy), passes._Forward.program
+    state, backward = learner.start(policy), Layerwise.backward
 
     def note():
         held.append(sum(array.nbytes for array in jax.live_arrays()))
@@ -34,13 +35,12 @@ def test_a_hundred_turns_sample_and_train_in_the_memory_of_forty(monkeypatch):
         note()
         return text
 
-    def spy(self, name, chunk):
+    def spy(*arguments):
         """A compiled program refuses other shapes, so its temporaries are fixed. Arrays are what could grow."""
-        if "head" in name:
-            note()
-        return program(self, name, chunk)
+        note()
+        return backward(*arguments)
 
-    monkeypatch.setattr(passes._Forward, "program", spy)
+    monkeypatch.setattr(Layerwise, "backward", spy)
     env = functools.partial(ToolEnv, tools=[echo], outcome_rewards={"right": exact_match}, compact=keep_last(1, 1))
     peaks = {}
     for turns in (40, 100):
@@ -78,10 +78,12 @@ def test_episodes_of_four_micro_batches_give_the_plain_gradient(layout):
     flat = advantages[advantages != 0]
     given = {"advantage": flat, "weight": np.ones_like(flat)}
 
-    grads, _, logp, _ = passes.gradient(policy.network, sequences, reinforce, given)
+    grads, _, _, logp, _ = passes.gradient(policy.network, sequences, reinforce, given)
+
+    model = tiny.policy().body.model
 
     def plain(params):
-        found = jnp.stack([tiny.plain_logp(tiny.policy().body.model, params, None, text, 0.7) for text in texts])
+        found = jnp.stack([tiny.plain_logp(model, params, None, text, 0.7) for text in texts])
         return -jnp.sum(advantages * found), found
 
     expected, expected_logp = jax.jit(jax.grad(plain, has_aux=True))(jax.device_get(policy.params))

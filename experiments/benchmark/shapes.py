@@ -1,0 +1,48 @@
+"""Random models of a real model's shape, for timing where no weights can be downloaded."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from experiments.benchmark.workloads import WORDS
+from models.architecture import read_architecture
+from models.backend import BACKENDS
+from models.huggingface import ModelFiles, export
+from models.scratch import scratch_tokenizer
+from models.sharding import make_mesh
+from models.transformer import Transformer, abstract_params
+
+QWEN_1_5B = {
+    "model_type": "qwen2",
+    "architectures": ["Qwen2ForCausalLM"],
+    "vocab_size": 151_936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32_768,
+    "tie_word_embeddings": True,
+}
+"""The shape of Qwen2.5-1.5B."""
+NARROW = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 4, "intermediate_size": 4}
+NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+"""Its layers and arrays, with next to no arithmetic."""
+NOISE = 2**20 + 7
+"""The weights repeat after so many numbers. Drawing them all would take longer than a first step."""
+
+
+def write_random_model(config: dict[str, Any], folder: Path) -> None:
+    """A Hugging Face folder in bfloat16, whose tokenizer has the words that workloads use."""
+    mesh = make_mesh(fsdp=1, devices=jax.local_devices()[:1])
+    shapes = abstract_params(Transformer(read_architecture(config), mesh, 0, BACKENDS["cpu"]))
+    noise = (0.02 * np.random.default_rng(0).standard_normal(NOISE)).astype(jnp.bfloat16)
+    weights = {}
+    for number, (path, shape) in enumerate(flatten_dict(shapes).items()):
+        values = np.ones(1, noise.dtype) if "norm" in "".join(path) else np.roll(noise, 1000 * number)
+        weights[path] = np.tile(values, -(-shape.size // len(values)))[: shape.size].reshape(shape.shape)
+    export(ModelFiles(config, {}, scratch_tokenizer(WORDS), None), unflatten_dict(weights), folder)

@@ -1,0 +1,59 @@
+"""What a stage is told, and where it puts its figures."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from experiments.benchmark.shapes import QWEN_1_5B
+from experiments.benchmark.workloads import WORKLOADS, Workload
+from rl.run.workdir import locate, replace
+
+SMALL_SHAPE = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+SMALL_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL_WORKLOADS = {"short": Workload(2, 4, 24, 16, 3, 4, 20), "large": Workload(2, 4, 24, 16, 4, 4, 20)}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Its figures go to `out`/`name`.json. All stages share the folder `scratch`, which is deleted at the end."""
+
+    name: str
+    out: str
+    scratch: str
+    small: bool
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The `config.json` of the model that is timed."""
+        return SMALL_SHAPE if self.small else QWEN_1_5B
+
+    @property
+    def model(self) -> Path:
+        """The folder with its random weights."""
+        return Path(self.scratch, "model")
+
+    def workload(self, name: str) -> Workload:
+        return (SMALL_WORKLOADS if self.small else WORKLOADS)[name]
+
+    def figures(self, name: str | None = None) -> dict[str, Any]:
+        """What this stage or another has saved so far."""
+        path = Path(self.out, f"{name or self.name}.json")
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def begin(self) -> None:
+        """Replaces any earlier figures with the time at which its command is given."""
+        self._save({"began": time.time()})
+
+    def add(self, **figures: Any) -> None:
+        """Prints some figures and saves them, so that they outlive a stage that is stopped."""
+        for name, value in figures.items():
+            print(f"  {name:32}{f'{value:.4g}' if isinstance(value, float) else value}", flush=True)
+        self._save(self.figures() | figures)
+
+    def _save(self, figures: dict[str, Any]) -> None:
+        replace(locate(self.out) / f"{self.name}.json", json.dumps(figures, indent=1).encode())

@@ -1,0 +1,26 @@
+"""The update's attention by cuDNN, on NVIDIA GPUs. It takes the tree as a mask, and so skips nothing."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from models.attention import kernel
+from models.attention.kernel import Blocks, ByToken, Sight, Unsuited
+
+
+class Kernel(kernel.Kernel):
+    def attend(self, sight: Sight, q: ByToken, k: Blocks, v: Blocks) -> tuple[Array, ...]:
+        if q.dtype != jnp.bfloat16:
+            raise Unsuited("it needs model.dtype=bfloat16")
+        kv_heads, tokens, group, size = q.shape
+        by_head = q.swapaxes(0, 1).reshape(1, tokens, kv_heads * group, size)
+        keys, values = (half.reshape(1, kv_heads, -1, size).swapaxes(1, 2) for half in (k, v))
+        out = jax.nn.dot_product_attention(
+            by_head,
+            keys,
+            values,
+            mask=sight.mask()[None, None],
+            scale=self.scale,
+            implementation="xla" if self.backend.interpret else "cudnn",
+        )
+        return (out.reshape(tokens, kv_heads, group, size).swapaxes(0, 1),)

@@ -1,0 +1,24 @@
+"""The update's attention by JAX's splash kernel, on TPUs. It takes the tree as a mask, and skips its empty blocks."""
+
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jaxtyping import Array
+
+from models.attention import kernel
+from models.attention.kernel import Blocks, ByToken, Sight
+
+BLOCK_SIZES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
+
+
+class Kernel(kernel.Kernel):
+    def attend(self, sight: Sight, q: ByToken, k: Blocks, v: Blocks) -> tuple[Array, ...]:
+        kv_heads, tokens, group, size = q.shape
+        attention = splash.make_splash_mha_single_device(
+            sight.mask()[None],
+            block_sizes=splash.BlockSizes(**dict.fromkeys(BLOCK_SIZES, self.backend.block)),  # type: ignore[arg-type]
+            interpret=self.backend.interpret,
+        )
+        # JAX makes an array of this flag, and then branches on it.
+        attention.fwd_mask_info = attention.fwd_mask_info._replace(is_dynamic_mask=True)
+        by_head = (q * self.scale).swapaxes(1, 2).reshape(kv_heads * group, tokens, size)
+        out = attention(by_head, k.reshape(kv_heads, -1, size), v.reshape(kv_heads, -1, size))
+        return (out.reshape(kv_heads, group, tokens, size).swapaxes(1, 2),)

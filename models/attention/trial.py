@@ -1,0 +1,157 @@
+"""Tries a kernel on this host's first device, on random inputs of a run's shapes, against the XLA path."""
+
+import timeit
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from models.attention import paged
+from models.attention.kernel import NOWHERE, Pages, Unsuited
+from models.attention.tree import Tree, Window, depths, tree_attention
+from models.backend import XLA, Backend
+from models.programs import compiler_options
+from models.sharding import make_mesh, shards
+from models.transformer import Transformer
+
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
+"""The most that any one head of any one token may be off. Rounding reaches a tenth of this, or less."""
+DISTINCT_PAGES = 61
+"""A cache is gigabytes, so its random pages repeat. A prime keeps a wrong page from looking like the right one."""
+
+
+class Case(NamedTuple):
+    """A shape at which a run attends. `run(backend, *inputs)` gives vectors, with zeros for those of padding."""
+
+    run: Callable[..., tuple[Array, ...]]
+    inputs: tuple
+
+
+class Finding(NamedTuple):
+    """A kernel's `seconds` over all cases if it passed, or else the `problem`. One that is `unsuited` was not tried."""
+
+    seconds: float | None = None
+    error: float | None = None
+    problem: str | None = None
+    unsuited: bool = False
+
+
+def try_kernels(backend: Backend, job: str, names: Sequence[str], cases: Sequence[Case]) -> dict[str, Finding]:
+    """What became of the XLA path and of each named kernel. Nothing that a kernel raises gets out."""
+
+    def compile_case(name: str, case: Case) -> Any:
+        run = partial(case.run, backend.using(**{job: name}))
+        return jax.jit(run, compiler_options=compiler_options(jax.local_devices()[0])).lower(*case.inputs).compile()
+
+    with ThreadPoolExecutor() as pool:
+        compiling = {name: [pool.submit(compile_case, name, case) for case in cases] for name in (XLA, *names)}
+    expected = [jax.device_get(job.result()(*case.inputs)) for job, case in zip(compiling[XLA], cases, strict=True)]
+    findings = {}
+    for name, jobs in compiling.items():
+        try:
+            runs = [partial(job.result(), *case.inputs) for job, case in zip(jobs, cases, strict=True)]
+            findings[name] = _examine(runs, expected)
+        except Unsuited as reason:
+            findings[name] = Finding(problem=str(reason), unsuited=True)
+        except Exception as error:
+            findings[name] = Finding(problem=f"it was refused ({error!r:.300})")
+    return findings
+
+
+def _examine(runs: Sequence[Callable[[], Any]], expected: Sequence[Any]) -> Finding:
+    pairs = list(zip(jax.tree.leaves(jax.device_get([run() for run in runs])), jax.tree.leaves(expected), strict=True))
+    error = float(np.max([_error(found, right) for found, right in pairs]))
+    if not error <= TOLERANCE[pairs[0][1].dtype.name]:
+        return Finding(error=error, problem=f"its results are off by {error:.2g} of their size")
+    seconds = timeit.repeat(lambda: jax.block_until_ready([run() for run in runs]), number=1, repeat=3)
+    return Finding(min(seconds), error)
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest error of any one vector, against its own length plus the usual one. A mean would hide a few."""
+    found, expected = found.astype(np.float32), expected.astype(np.float32)
+    lengths = np.linalg.norm(expected, axis=-1)
+    return float(np.max(np.linalg.norm(found - expected, axis=-1) / (lengths + lengths[lengths > 0].mean())))
+
+
+def tree_case(model: Transformer, tokens: int, memory: int, capacity: int, longest: int) -> Case:
+    """A chunk of many ends and some padding, after a trunk with a prompt at each end of its `capacity`."""
+    prompt, end = max(min(capacity, longest) // 2 - 3, 1), max(min(tokens // 4, longest // 2) - 3, 1)
+    count = (tokens - 1) // end
+    enter, leave = np.full(memory, NOWHERE, np.int32), np.zeros(memory, np.int32)
+    number = 0
+    for prompt_at, own in ((0, range(count // 2)), (capacity - prompt, range(count // 2, count))):
+        runs = [(prompt_at, prompt, prompt + len(own) * end), *((capacity + n * end, end, end) for n in own)]
+        for place, length, with_descendants in runs:
+            enter[place : place + length] = number + np.arange(length)
+            leave[place : place + length] = number + with_descendants
+            number += length
+    tree = Tree(*jax.device_put((enter[None], leave[None], np.array([capacity], np.int32))))
+    real = (enter[capacity : capacity + tokens] != NOWHERE)[None, :, None, None]
+
+    heads, kv_heads, size = _heads(model)
+    block, mesh = model.backend.block, make_mesh(fsdp=1, devices=jax.local_devices()[:1])
+    stored = 1, kv_heads, memory // block, block, model.backend.stored_size(size)
+    shapes = *((1, tokens, count, size) for count in (heads, heads, kv_heads, kv_heads)), stored, stored
+
+    def run(backend: Backend, tree: Tree, d_out: Array, *arrays: Array) -> tuple[Array, ...]:
+        position = depths(tree) if model.architecture.sliding else None
+        oldest = None if position is None else model.oldest(position[:, capacity : capacity + tokens], True)
+        window = None if position is None or oldest is None else Window(oldest, position)
+
+        def attend(q: Array, k: Array, v: Array, *memory: Array) -> Array:
+            return tree_attention(mesh, backend, tree, lambda name, value: value, q, k, v, memory, window)[0]
+
+        out, pull = jax.vjp(attend, *arrays)
+        # Padding may be any number. Multiplying keeps its NaN, which in a run would reach the weights' gradient.
+        return out * real, *pull(d_out * real)
+
+    return Case(run, (tree, *_random(shapes, model.dtype)))
+
+
+def page_cases(
+    model: Transformer, batches: Sequence[tuple[int, int]], pool: jax.ShapeDtypeStruct, longest: int
+) -> list[Case]:
+    """For each (rows, tokens): rows of many lengths, and one of padding, whose pages lie all over a whole cache."""
+    heads, kv_heads, size = _heads(model)
+    *_, pages, page, stored = pool.shape
+    repeat = jax.jit(lambda few: few[:, jnp.arange(pages) % DISTINCT_PAGES])
+    cache = [repeat(few) for few in _random([(kv_heads, DISTINCT_PAGES, page, stored)] * 2, pool.dtype)]
+    random = np.random.default_rng(0)
+
+    def run(backend: Backend, table: Array, position: Array, q: Array, k: Array, v: Array) -> tuple[Array, ...]:
+        out = paged.read(backend, Pages(table, position, model.oldest(position, True)), q, k, v)
+        return (out * (position >= 0)[..., None, None],)
+
+    cases = []
+    for rows, tokens in batches:
+        table = random.integers(pages, size=(rows, -(-longest // page)), dtype=np.int32)
+        table[0, 0] = pages - 1
+        last = np.linspace(longest - 1, -1, rows).astype(np.int32)
+        position = np.maximum(last[:, None] - np.arange(tokens, dtype=np.int32)[::-1], -1)
+        (q,) = _random([(rows, tokens, heads, size)], model.dtype)
+        cases.append(Case(run, (*jax.device_put((table, position)), q, *cache)))
+    return cases
+
+
+def _heads(model: Transformer) -> tuple[int, int, int]:
+    """One device's heads and key heads, and their size."""
+    a, parts = model.architecture, shards(model.mesh, "heads")
+    return a.heads // parts, a.kv_heads // parts, a.head_size
+
+
+def _random(shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[Array]:
+    random = np.random.default_rng(0)
+    return [jax.device_put(random.standard_normal(shape, np.float32).astype(dtype)) for shape in shapes]
+
+
+def fastest(findings: Sequence[Mapping[str, Finding]], names: Sequence[str]) -> str:
+    """Of the kernels that passed on every host, the one whose slowest host is fastest. With none it is XLA's."""
+    times = {name: [own[name].seconds for own in findings] for name in names}
+    passed = {name: max(filter(None, seconds)) for name, seconds in times.items() if all(seconds)}
+    return min(passed, key=passed.__getitem__, default=XLA)
