@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST ?= python3.12
+PINS := --constraint tests/constraints.txt
 DOCS := tests/test_docs.py tests/test_notebooks.py
 
-.PHONY: train test test-docs test-slow test-lowest lint drill limits benchmark gpu-check
+.PHONY: train test test-docs test-slow test-lowest test-newest lint drill limits benchmark gpu-check
 
 train: $(VENV)/.installed  ## The main job. Pass flags with ARGS="--config.seed=1 --workdir=runs/seed1".
 	$(BIN)/python -m experiments.train $(ARGS)
@@ -14,14 +16,20 @@ test: $(VENV)/.installed-test
 test-docs: $(VENV)/.installed-test-slow  ## The notebooks and the manual's samples.
 	$(BIN)/python -m pytest -m slow -n 2 $(DOCS) $(ARGS)
 
-test-slow: $(VENV)/.installed-test-slow  ## Real weights, several processes, the TPU compiler and large inputs.
+test-slow: $(VENV)/.installed-test-slow  ## Real weights, several processes, the accelerators' compilers and large inputs.
 	$(BIN)/python -m pytest -m slow $(addprefix --ignore=,tests/drill $(DOCS)) $(ARGS)
 
 test-lowest:  ## The quick tests, with the lowest version of each package that setup.py requires.
 	$(PYTHON) -m venv $(VENV)-lowest
 	sed -n '/install_requires/,/^    ]/s/ *"\([a-zA-Z0-9-]*\).*>=\(.*\)",/\1==\2/p' setup.py > $(VENV)-lowest/pins.txt
-	$(VENV)-lowest/bin/python -m pip install --quiet --constraint $(VENV)-lowest/pins.txt --editable '.[test]'
+	$(VENV)-lowest/bin/python -m pip install --quiet --constraint $(VENV)-lowest/pins.txt $(PINS) --editable '.[test]'
 	$(VENV)-lowest/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-newest: NEEDS = --editable '.[test]'
+test-newest:  ## The quick tests, with the newest JAX. It needs a later Python, which NEWEST names.
+	$(NEWEST) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/python -m pip install --quiet --upgrade $(PINS) jax flax optax orbax-checkpoint $(NEEDS)
+	$(VENV)-newest/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 limits: $(VENV)/.installed  ## Time and memory at the usual sizes and at ten times them.
 	$(BIN)/python -m experiments.benchmark.growth $(ARGS)
@@ -51,9 +59,9 @@ $(VENV)/.installed: setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-test: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[test]'
 	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-test-slow: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[test-slow]'
+	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[test-slow]'
 	touch $@ $(VENV)/.installed-test $(VENV)/.installed

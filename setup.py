@@ -18,8 +18,8 @@ EXTRAS = {
     "mcp": ["mcp>=2.4"],
     "gcs": ["gcsfs"],
     "tpu": ["jax[tpu]"],
-    "cuda": ["jax[cuda12]<0.12"],  # JAX is retiring Pallas's Triton back end, which models/attention/gpu.py needs.
-    "peers": ["torch==2.13.0", "trl==1.20.0"],
+    "cuda": ["jax[cuda12]"],
+    "peers": ["torch>=2.13", "trl>=1.20"],
 }
 # The quick tests compare logits with torch, and read the chat templates that trl ships.
 EXTRAS["test"] = [

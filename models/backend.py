@@ -21,7 +21,7 @@ REHEARSAL = "TURNCREDIT_REHEARSE"
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """What the config keys of these names mean on a device when they are not set. `micro_batch` is an upper bound."""
+    """What the config keys of these names mean on a device when they are not set. See also `rl.defaults`."""
 
     dtype: str
     slots: int
@@ -90,7 +90,7 @@ BACKENDS = {
         candidates=FrozenDict(update=(), prefill=(), decode=()),
         block=64,
         queries=64,
-        keys=FrozenDict(update=64, prefill=64, decode=64),
+        keys=FrozenDict(update=128, prefill=64, decode=64),
         batched=False,
         grain=8,
         page=64,

@@ -13,17 +13,20 @@ from models.sharding import shardings
 
 Traces = dict[str, jax.stages.Traced]
 Programs = Mapping[str, jax.stages.Compiled]
-GPU_OPTIONS = {
-    # With cuBLAS alone, XLA does not compile and time dozens of kernels of its own for each matmul.
-    "xla_gpu_enable_triton_gemm": False,
-    # Transfers between devices start early, and run beside the arithmetic.
-    "xla_gpu_enable_latency_hiding_scheduler": True,
+OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},  # Where the processor has such vectors, XLA uses half their width.
+    "gpu": {
+        # With cuBLAS alone, XLA does not compile and time dozens of kernels of its own for each matmul.
+        "xla_gpu_enable_triton_gemm": False,
+        # Transfers between devices start early, and run beside the arithmetic.
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+    },
 }
 
 
 def compiler_options(device: Any) -> dict[str, Any]:
     """How to compile for a device. A flag that the user has put in `XLA_FLAGS` stands."""
-    options = GPU_OPTIONS if device.platform == "gpu" else {}
+    options = OPTIONS.get(device.platform, {})
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 

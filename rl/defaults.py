@@ -12,6 +12,8 @@ from rl.update.packing import Packer
 
 ACTIVATION_SHARE = 0.2
 """The most of a device's memory that a chunk's activations take, unless `packing.micro_batch` says otherwise."""
+WHOLE_EPISODE = 2048
+"""A chunk holds an episode of up to so many tokens. A longer one's beginning runs forward twice."""
 
 
 def compute_type(settings: Settings, backend: Backend | None = None) -> str:
@@ -34,8 +36,13 @@ def _micro_batch(settings: Settings, model: Transformer) -> int:
     # Episodes share their prompts, and seldom use all of the context.
     likely = episodes * settings.sampling.max_context // shards(model.mesh, "rows") // 2
     affordable = ACTIVATION_SHARE * device_memory(model.mesh) / _token_bytes(model)
-    most = max(int(min(model.backend.defaults.micro_batch, likely, affordable)), 1)
-    return 1 << (most.bit_length() - 1)
+    busy = _power_of_two(min(model.backend.defaults.micro_batch, likely))
+    whole = min(settings.sampling.max_context, WHOLE_EPISODE)
+    return min(max(busy, whole), _power_of_two(affordable))
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << (max(int(most), 1).bit_length() - 1)
 
 
 def _token_bytes(model: Transformer) -> float:

@@ -29,9 +29,8 @@ QWEN_1_5B = {
     "tie_word_embeddings": True,
 }
 """The shape of Qwen2.5-1.5B."""
-NARROW = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 4, "intermediate_size": 4}
-NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1}
-"""Its layers and arrays, with next to no arithmetic."""
+TOKENIZER = "tokenizer"
+"""The subfolder for `model.tokenizer`. Beside a `config.json`, transformers would rebuild it as that family's."""
 NOISE = 2**20 + 7
 """The weights repeat after so many numbers. Drawing them all would take longer than a first step."""
 
@@ -45,4 +44,6 @@ def write_random_model(config: dict[str, Any], folder: Path) -> None:
     for number, (path, shape) in enumerate(flatten_dict(shapes).items()):
         values = np.ones(1, noise.dtype) if "norm" in "".join(path) else np.roll(noise, 1000 * number)
         weights[path] = np.tile(values, -(-shape.size // len(values)))[: shape.size].reshape(shape.shape)
-    export(ModelFiles(config, {}, scratch_tokenizer(WORDS), None), unflatten_dict(weights), folder)
+    tokenizer = scratch_tokenizer(WORDS)
+    export(ModelFiles(config, {}, tokenizer, None), unflatten_dict(weights), folder)
+    tokenizer.save_pretrained(folder / TOKENIZER)

@@ -15,6 +15,5 @@ def get_config() -> ConfigDict:
     config.steps = 40
     config.credit = "reward_to_go"
     config.sampling.update(max_turns=5, max_turn_tokens=32, max_result_tokens=16, max_context=448)
-    config.packing.shared = 384
     config.warmup.steps = 40
     return config

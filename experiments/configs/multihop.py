@@ -15,6 +15,5 @@ def get_config() -> ConfigDict:
     config.steps = 40
     config.credit = "reward_to_go"
     config.sampling.update(max_turns=4, max_turn_tokens=48, max_result_tokens=64, max_context=448)
-    config.packing.update(shared=256, micro_batch=448)
     config.warmup.steps = 24
     return config

@@ -10,6 +10,5 @@ def get_config() -> ConfigDict:
     config.steps = 200
     config.batch.update(tasks=8, group=4)
     config.sampling.max_context = 1024
-    config.packing.update(shared=256, micro_batch=256)
     config.optimizer.update(learning_rate=1e-4, ramp_steps=10, schedule="linear")
     return config

@@ -11,6 +11,5 @@ def get_config() -> ConfigDict:
     config.suite = squad
     config.steps = 36
     config.sampling.max_turn_tokens = 32
-    config.packing.update(shared=192, micro_batch=320)
     config.warmup.update(steps=24, examples=12)
     return config

@@ -11,6 +11,7 @@ import jax
 
 from experiments import cli, devices
 from experiments.benchmark import limits
+from experiments.benchmark.shapes import TOKENIZER
 from experiments.benchmark.workloads import Workload, medians, peak_gb, steps
 from experiments.device_check.stage import Stage
 from models.huggingface import load_params
@@ -23,7 +24,8 @@ def settings_of(stage: Stage, workload: Workload) -> Settings:
     """The defaults of one device, at a workload's sizes."""
     if jax.default_backend() == "cpu" and not stage.small:
         raise OSError("JAX finds no GPU or TPU. Install the cuda or tpu extra, or pass --small.")
-    return workload.settings(Settings(model=Model(name=str(stage.model)), mesh=Mesh(fsdp=1)))
+    model = Model(name=str(stage.model), tokenizer=str(stage.model / TOKENIZER))
+    return workload.settings(Settings(model=model, mesh=Mesh(fsdp=1)))
 
 
 def run(stage: Stage) -> None:

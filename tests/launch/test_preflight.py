@@ -1,4 +1,4 @@
-"""The memory plan against real arrays, and the real TPU compiler."""
+"""The memory plan against real arrays, and the real compilers of TPUs and GPUs."""
 
 import dataclasses
 import json
@@ -10,12 +10,17 @@ import jax
 import numpy as np
 import pytest
 
+from experiments.benchmark.shapes import QWEN_1_5B
+from experiments.benchmark.workloads import WORKLOADS
 from experiments.config import load_config, to_settings
-from launch import phases, preflight
+from launch import hlo, phases, preflight
+from models.backend import REHEARSAL
 from models.chips import CHIPS
 from rl.learner import Learner
 from rl.policy import load_policy, open_model
-from rl.update.passes import _Forward
+from rl.settings import Settings
+from rl.update.layerwise import Layerwise
+from rl.update.scanned import Scanned
 from sampling.lockstep import Lockstep
 from tests import tiny
 
@@ -50,29 +55,34 @@ def check(name, config=None, chip=CHIPS["v5e"], **keys):
 
 
 @pytest.mark.slow
-def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch):
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind):
+    monkeypatch.setenv(REHEARSAL, kind)
     keys = {"model.lora_rank": "2", "loss.kl": "0.1", "mesh.tensor": "2", "model.width": "16", "critic.level": "turn"}
-    settings = to_settings(load_config("smoke", keys.items()))
+    settings = to_settings(load_config("smoke", [*keys.items(), ("model.attention", "xla")]))
     policy = load_policy(settings)
     learner = Learner.of(settings, policy.body)
     state, real = learner.start(policy), {}
     real |= {"weights": (policy.params, policy.base), "adam": state.optimizer, "reference": state.reference}
     real |= {"critic": state.critic, "seats": state.players, "reward_models": {}}
-    run, forward = Lockstep.run, _Forward.forward
+    layers = Layerwise if kind == "cpu" else Scanned
+    run, backward = Lockstep.run, layers.backward
 
     def sampling(self, *arguments):
         real.update(sampler_weights=self.weights, cache=self.pool)
         return run(self, *arguments)
 
-    def learning(self, chunk, tape=None):
-        x = forward(self, chunk, tape)
-        if tape and "value" not in self.grads and chunk.tokens.shape[1] == policy.body.packer.micro_batch:
-            saved = [entry[2:] for entry in (*tape, tape[-1])]  # The plan allows for the one in the making.
+    def learning(self, chunk, *sums):
+        if layers is Scanned:
+            real.update(gradients=self.sums.grads, trunk=(self.memory, self.sums.d_memory))
+            real.update(activations=dict(self.tapes), stacked_weights=self.stack)
+        elif chunk.size == policy.body.packer.micro_batch:
+            saved = [entry[2:] for entry in (*self.tape, self.tape[-1])]  # The plan allows for the one in the making.
             real.update(gradients=dict(self.grads), trunk=(self.memory, self.d_memory), activations=saved)
-        return x
+        return backward(self, chunk, *sums)
 
     monkeypatch.setattr(Lockstep, "run", sampling)
-    monkeypatch.setattr(_Forward, "forward", learning)
+    monkeypatch.setattr(layers, "backward", learning)
     episodes = policy.sample(tiny.Chatter, tiny.TASKS, 4, seed=0)
     episodes, _ = learner.with_values(state, episodes)
     learner.update(state, episodes, [np.ones(len(episode.policy_tokens("turn"))) for episode in episodes])
@@ -138,7 +148,7 @@ def test_the_estimate_counts_only_the_experts_that_run():
     assert seconds["decode"] == pytest.approx(64 * (active + experts * 15 / 16) * 2 / (4 * 819e9), rel=0.01)
 
 
-@pytest.mark.parametrize("topology", ["v5e", "v9:2x2", "v5e:0x4", "v5e:4096x4096"])
+@pytest.mark.parametrize("topology", ["v5e", "h100:2x4", "h100:0", "v9:2x2", "v5e:0x4", "v5e:4096x4096"])
 def test_an_unknown_topology_lists_the_known_chips(monkeypatch, topology):
     monkeypatch.setattr(sys, "argv", ["preflight", f"--topology={topology}"])
     with pytest.raises(ValueError, match="v5e, v5p, v6e"):
@@ -165,14 +175,58 @@ def test_every_program_compiles_for_a_slice_of_several_hosts_with_the_kernel():
     ],
     ids=["7b v5e", "7b v6e", "7b v5p", "long", "32b", "30b-a3b", "gemma 4b"],
 )
-def test_real_models_fit_with_a_kernel_in_each_program_that_attends(data, tmp_path, config, shape, topology, chips):
+def test_real_models_fit_a_slice_on_both_paths(data, tmp_path, config, shape, topology, chips):
     (path := tmp_path / "config.json").write_text(json.dumps(shape if "model_type" in shape else qwen(data, **shape)))
     found = report(f"--config={config}", f"--topology={topology}", f"--config.model.name={path}")
     assert found["fits"], found["reason"]
     assert {program["devices"] for program in found["programs"].values()} == {chips}
-    fused = {name.split()[0] for name, program in found["programs"].items() if program["kernel"]}
-    assert fused == {"gradient/layer", "prefill/prefill", "decode/decode"} and found["pallas"]
+    fused = {name for name, program in found["programs"].items() if program["kernel"]}
+    assert fused == {name for name in found["programs"] if " with " in name} and found["pallas"]
     assert shape or found["compile_s"] <= 180
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["triviaqa_7b", "long_7b"])
+def test_the_7b_model_fits_eight_h100s_on_both_paths_and_its_weights_travel_beside_its_matmuls(data, config):
+    path = data / "model_configs/Qwen2.5-7B-Instruct_config.json"
+    found = report(f"--config={config}", "--topology=h100:8", f"--config.model.name={path}")
+    programs = found["programs"]
+    assert found["fits"], found["reason"]
+    assert {program["devices"] for program in programs.values()} == {8}
+    assert (found["kernels"]["triton"] == "compiles") == (jax.__version_info__ < (0, 12))
+    assert {name for name in programs if programs[name]["kernel"]} == {name for name in programs if " with " in name}
+    # All the matmuls of these programs are in their loop, whose gathers are of the next layer's weights.
+    for name in (name for name in programs if name.startswith("gradient/layers")):
+        in_the_loop = programs[name]["collectives"]["all-gather"] // 2  # The first layer's are gathered before it.
+        assert programs[name]["overlapped"]["all-gather"] > in_the_loop / 2, name
+    print(config, {key: value for key, value in found.items() if key != "programs"})
+
+
+@pytest.mark.slow
+def test_the_programs_of_a_short_workload_compile_for_one_h100(tmp_path, monkeypatch):
+    monkeypatch.setenv(REHEARSAL, "gpu")
+    settings = WORKLOADS["short"].settings(Settings())
+    monkeypatch.delenv(REHEARSAL)
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
+    (path := tmp_path / "config.json").write_text(json.dumps(QWEN_1_5B))
+    sizes = {f"{part}.{k}": v for part in ("sampling", "packing") for k, v in vars(getattr(settings, part)).items()}
+    keys = sizes | {"model.name": path, "model.attention": "xla"}
+    found = report("--config=base", "--topology=h100:1", *(f"--config.{key}={value}" for key, value in keys.items()))
+    print(len(found["programs"]), "programs in", found["compile_wall_s"], "s;", found["peak_gib"], "GiB")
+    assert found["fits"] and len(found["programs"]) <= 31 and not found["kernels"]
+
+
+def test_a_transfer_overlaps_only_if_a_matmul_lies_between_its_ends():
+    text = """
+      %a = (f32[1], f32[8]) all-gather-start(%x), channel_id=1
+      %b = (f32[1], f32[8]) all-gather-start(%y), channel_id=2
+      %c = f32[8] all-gather-done(%a)
+      %d = f32[8] custom-call(%c), custom_call_target="__cublas$lt$matmul"
+      %e = f32[8] all-gather-done(%b)
+      %f = f32[8] all-reduce(%d)
+    """
+    assert hlo.collectives(text) == {"all-gather": 2, "all-reduce": 1}
+    assert hlo.overlapped(text) == {"all-gather": 1}
 
 
 @pytest.mark.slow

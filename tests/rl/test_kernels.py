@@ -1,0 +1,71 @@
+"""The check at start-up, with candidates that are sound, slow, refused or wrong."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from experiments import devices, runs
+from models.backend import JOBS
+from rl.policy import checked_parts, open_model
+from rl.run.workdir import locate
+from tests import kernels, tiny
+
+ALL_XLA = dict.fromkeys(JOBS, "xla")
+QUICK = {"steps": 1, "eval__tasks": 0, "eval__sampled_tasks": 0}
+
+
+def chosen(**changes):
+    settings = tiny.settings(**changes)
+    sampler, body = checked_parts(settings, open_model(settings.model))
+    return {**sampler.layout.model.backend.kernels, "update": body.model.backend.kernels["update"]}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"), [(kernels.Raising, "Mosaic failed to compile"), (kernels.WrongValues, "results are off")]
+)
+def test_a_run_finishes_on_the_xla_path_and_says_so(monkeypatch, tmp_path, caplog, capsys, kernel, cause):
+    kernels.offer(monkeypatch.setitem, triton=kernel)
+    _, state = runs.train(tiny.config(**QUICK), tmp_path / "run")
+    warnings = [message for message in caplog.messages if "kernel triton is not used" in message]
+    assert len(warnings) == 3 and all(cause in text and text.endswith("goes on with xla.") for text in warnings)
+    assert "Attention is xla for update, xla for prefill, xla for decode" in capsys.readouterr().out
+    assert [start["attention"] for start in devices.history(locate(tmp_path / "run"))] == [ALL_XLA]
+    _, plain = runs.train(tiny.config(model__attention="xla", **QUICK), tmp_path / "plain")
+    assert state.step == 1 and tiny.distance(state.policy.params, plain.policy.params) == 0
+
+
+@pytest.mark.parametrize("kernel", [kernels.WrongGradient, kernels.NanInPadding])
+def test_a_kernel_whose_real_outputs_are_right_can_still_fail(monkeypatch, caplog, kernel):
+    kernels.offer(monkeypatch.setitem, ["update"], triton=kernel)
+    assert chosen(model__attention="triton") == ALL_XLA and "results are off" in caplog.text
+
+
+def test_auto_takes_the_fastest_that_passes_and_a_name_takes_its_kernel(monkeypatch, caplog):
+    kernels.offer(monkeypatch.setitem, ["decode"], triton=kernels.Slow, cudnn=kernels.Unfit)
+    assert chosen() == ALL_XLA
+    assert chosen(model__attention="triton") == ALL_XLA | {"decode": "triton"}
+    monkeypatch.setattr(kernels.xla, "Kernel", kernels.Slow)
+    kernels.offer(monkeypatch.setitem, ["decode"], triton=kernels.Sound, cudnn=kernels.Unfit)
+    assert chosen() == ALL_XLA | {"decode": "triton"}
+    assert not caplog.messages
+    assert chosen(model__attention="cudnn") == ALL_XLA and "it needs other heads" in caplog.text
+
+
+def test_a_kernel_of_another_device_is_refused():
+    with pytest.raises(ValueError, match="model.attention='splash' is not for this device: expected auto, xla"):
+        chosen(model__attention="splash")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "kernel"), [(1, "triton"), (2, "xla")])
+def test_hosts_take_a_kernel_only_if_it_passes_on_all(tmp_path, processes, kernel):
+    command = [sys.executable, "-m", "launch.local", f"--processes={processes}", "--devices=1", "--"]
+    command += ["--config=tests/kernels.py", f"--workdir={tmp_path / 'run'}"]
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"NOTES": str(tmp_path)}, "timeout": 600}
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    assert [path.read_text() for path in tmp_path.glob("host*")] == [kernel] * processes
+    assert ("since on process 1 its results are off" in done.stdout + done.stderr) == (processes == 2)
