@@ -55,7 +55,7 @@ def test_auto_takes_the_fastest_that_passes_and_a_name_takes_its_kernel(monkeypa
 
 
 def test_a_kernel_of_another_device_is_refused():
-    with pytest.raises(ValueError, match="model.attention='splash' is not for this device: expected auto, xla"):
+    with pytest.raises(ValueError, match=r"attention='splash' is not for this device: expected auto, xla"):
         chosen(model__attention="splash")
 
 
