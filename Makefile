@@ -1,6 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The extra for this machine's accelerator. `make train DEVICE=` installs for the CPU alone.
+HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
+HAS_TPU = $(wildcard /dev/accel0)$(shell grep -s 0x1ae0 /sys/bus/pci/drivers/vfio-pci/*/vendor)
+DEVICE ?= $(if $(HAS_GPU),cuda,$(if $(HAS_TPU),tpu))
+INSTALL = $(BIN)/python -m pip install --quiet $(if $(DEVICE),--editable '.[$(DEVICE)]')
 NEWEST ?= python3.12
 PINS := --constraint tests/constraints.txt
 DOCS := tests/test_docs.py tests/test_notebooks.py
@@ -55,13 +60,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.installed-test: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[test]'
+	$(INSTALL) $(PINS) --editable '.[test]'
 	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-test-slow: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PINS) --editable '.[test-slow]'
+	$(INSTALL) $(PINS) --editable '.[test-slow]'
 	touch $@ $(VENV)/.installed-test $(VENV)/.installed

@@ -1,6 +1,7 @@
 """The phases of a step: what each holds on a chip, which programs it runs, and whether those fit."""
 
 import math
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from rl.update.body import Body
 from rl.update.heads import TokenHead, ValueHead
 from rl.update.losses import POLICY_GIVEN, cross_entropy, squared_error
 from rl.update.network import abstract_network, trace_head, trace_loss
-from rl.update.optimizer import make_optimizer, trace_norm
+from rl.update.optimizer import make_optimizer
 from rl.update.passes import layers_of
 from rl.update.scanned import Scanned
 from sampling.layout import Layout
@@ -114,7 +115,7 @@ def _update_programs(learner: Learner, body: Body) -> tuple[Traces, Traces]:
     only_forward = learner.loss.reads("reference") or learner.loss.reads("drift") or settings.optimizer.minibatches > 1
     if only_forward or settings.critic.level or settings.annotate:
         passes |= of("forward", layers_of(body).trace(body, False) | trace_head(body, head))
-    steps = learner.optimizer.trace() | trace_norm(body, head)
+    steps = learner.optimizer.trace()
     if settings.warmup.steps:
         passes |= of("warm-up", trace_loss(body, TokenHead(1.0), cross_entropy, ["weight"]))
         if settings.optimizer.transform:
@@ -122,7 +123,7 @@ def _update_programs(learner: Learner, body: Body) -> tuple[Traces, Traces]:
     if settings.critic.level:
         value = ValueHead()
         passes |= of("critic", trace_head(body, value) | trace_loss(body, value, squared_error, CRITIC_GIVEN))
-        steps |= of("critic", learner.critic_optimizer.trace() | trace_norm(body, value))
+        steps |= of("critic", learner.critic_optimizer.trace())
     return passes, steps
 
 
@@ -140,7 +141,8 @@ def measure(phases: dict[str, Phase], capacity: float) -> tuple[dict[str, int], 
         try:
             programs = compile_all(phase.programs)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            # A kernel that needs too much of a core's own memory is refused, however small the run.
+            if "RESOURCE_EXHAUSTED" not in str(error) or re.search("[vs]mem|shared memory", str(error), re.I):
                 raise
             peaks[name] = max(peaks[name], int(capacity) + 1)
             return peaks, described, f"the compiler ran out of memory in {name}: {str(error).splitlines()[0]}"

@@ -8,18 +8,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from models.sharding import shardings
+from models.sharding import abstract, shardings
 
 Traces = dict[str, jax.stages.Traced]
 Programs = Mapping[str, jax.stages.Compiled]
 OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},  # Where the processor has such vectors, XLA uses half their width.
     "gpu": {
-        # With cuBLAS alone, XLA does not compile and time dozens of kernels of its own for each matmul.
-        "xla_gpu_enable_triton_gemm": False,
         # Transfers between devices start early, and run beside the arithmetic.
         "xla_gpu_enable_latency_hiding_scheduler": True,
+        # With cuBLAS alone, XLA does not compile and time dozens of kernels of its own for each matmul.
+        "xla_gpu_enable_triton_gemm": False,
     },
 }
 
@@ -27,7 +28,18 @@ OPTIONS: dict[str, dict[str, Any]] = {
 def compiler_options(device: Any) -> dict[str, Any]:
     """How to compile for a device. A flag that the user has put in `XLA_FLAGS` stands."""
     options = OPTIONS.get(device.platform, {})
-    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    unset = {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    return {name: value for name, value in unset.items() if _is_known(name, value)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    """Whether this version of XLA has an option. They only affect speed, so a later version may drop any."""
+    try:
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def trace(function: Callable, inputs: tuple, outputs: Any, donated: str | tuple[str, ...] = ()) -> jax.stages.Traced:
@@ -45,6 +57,12 @@ def trace_zeros(shapes: Any) -> jax.stages.Traced:
         return jax.tree.map(jnp.zeros_like, shapes)
 
     return trace(zeros, (), shapes)
+
+
+def trace_squares(shapes: Any) -> jax.stages.Traced:
+    """The program that gives the sum of the squares of some arrays, on every device."""
+    everywhere = abstract(jax.tree.leaves(shapes)[0].sharding.mesh, (), jnp.float32)
+    return trace(functools.partial(optax.tree.norm, squared=True), (shapes,), everywhere)
 
 
 @functools.lru_cache(maxsize=64)

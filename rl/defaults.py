@@ -1,17 +1,20 @@
 """What the keys that are not set mean on a run's devices."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
 from models.backend import Backend, backend_of
 from models.chips import device_memory
 from models.sharding import shards
-from models.transformer import Transformer
+from models.transformer import Transformer, abstract_params
 from rl.settings import AUTO, Settings
 from rl.update.packing import Packer
 
 ACTIVATION_SHARE = 0.2
-"""The most of a device's memory that a chunk's activations take, unless `packing.micro_batch` says otherwise."""
+"""About the most of a device's memory that a chunk's activations take, unless `packing.micro_batch` is set."""
+SMALLEST = 256
 WHOLE_EPISODE = 2048
 """A chunk holds an episode of up to so many tokens. A longer one's beginning runs forward twice."""
 
@@ -26,7 +29,7 @@ def compute_type(settings: Settings, backend: Backend | None = None) -> str:
 def make_packer(settings: Settings, model: Transformer) -> Packer:
     """The packs that the `packing.*` keys describe."""
     micro_batch = settings.packing.micro_batch or _micro_batch(settings, model)
-    shared = settings.packing.shared or max(micro_batch // 4, 256)
+    shared = settings.packing.shared or max(micro_batch // 4, SMALLEST)
     return Packer.of(model.backend, shards(model.mesh, "rows"), shared, micro_batch, settings.sampling.max_context)
 
 
@@ -35,7 +38,9 @@ def _micro_batch(settings: Settings, model: Transformer) -> int:
     episodes = settings.batch.tasks * settings.batch.group // settings.optimizer.minibatches
     # Episodes share their prompts, and seldom use all of the context.
     likely = episodes * settings.sampling.max_context // shards(model.mesh, "rows") // 2
-    affordable = ACTIVATION_SHARE * device_memory(model.mesh) / _token_bytes(model)
+    memory = device_memory(model.mesh)
+    room = min(ACTIVATION_SHARE * memory, (memory - _state_bytes(settings, model)) / 2)
+    affordable = max(room / _token_bytes(model), SMALLEST)
     busy = _power_of_two(min(model.backend.defaults.micro_batch, likely))
     whole = min(settings.sampling.max_context, WHOLE_EPISODE)
     return min(max(busy, whole), _power_of_two(affordable))
@@ -43,6 +48,12 @@ def _micro_batch(settings: Settings, model: Transformer) -> int:
 
 def _power_of_two(most: float) -> int:
     return 1 << (max(int(most), 1).bit_length() - 1)
+
+
+def _state_bytes(settings: Settings, model: Transformer) -> int:
+    """A device's share of the weights, their stack and, without adapters, their gradient and Adam's moments."""
+    weights = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(abstract_params(model)))
+    return weights * (4 + 2 + (0 if settings.model.lora_rank else 4 + 8))
 
 
 def _token_bytes(model: Transformer) -> float:

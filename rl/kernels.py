@@ -7,8 +7,6 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-import jax
-
 from models.attention import trial
 from models.attention.trial import Case, Finding
 from models.backend import JOBS, XLA, Backend
@@ -61,7 +59,7 @@ def _choose(backend: Backend, job: str, attention: str, cases: Callable[[], list
     def try_here() -> dict[str, Finding]:
         try:
             return trial.try_kernels(backend, job, names, cases())
-        except jax.errors.JaxRuntimeError as error:  # Such as a device with no room left for the inputs.
+        except Exception as error:  # Such as a device with no room left for the inputs.
             return dict.fromkeys([XLA, *names], Finding(problem=f"it could not be checked ({error!r:.300})"))
 
     findings = hosts.gather(try_here)

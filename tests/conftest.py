@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

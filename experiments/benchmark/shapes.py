@@ -29,6 +29,8 @@ QWEN_1_5B = {
     "tie_word_embeddings": True,
 }
 """The shape of Qwen2.5-1.5B."""
+QWEN_0_5B = QWEN_1_5B | {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+QWEN_0_5B |= {"num_attention_heads": 14}
 TOKENIZER = "tokenizer"
 """The subfolder for `model.tokenizer`. Beside a `config.json`, transformers would rebuild it as that family's."""
 NOISE = 2**20 + 7

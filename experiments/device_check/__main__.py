@@ -10,16 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import jax
-
 from experiments import cli
-from experiments.benchmark.shapes import write_random_model
 from experiments.device_check.stage import Stage
 from models.backend import REHEARSAL
 
-LIMITS = {"learning": 150, "kernels": 70, "short": 130, "warm": 50, "large": 110, "peer": 80}
+LIMITS = {"learning": 140, "weights": 30, "kernels": 60, "short": 130, "warm": 40, "large": 110, "peer": 70}
 """The stages, the most telling first, with their seconds. Together they stay within ten minutes."""
-NEED_WEIGHTS = {"short", "warm", "large", "peer"}
+NEEDS = {"kernels": ["weights"], "short": ["weights"], "warm": ["weights", "short"], "large": ["weights"]}
+NEEDS |= {"peer": ["weights", "short", "large"]}
 
 
 def run_stage(stage: Stage, seconds: float) -> str:
@@ -40,19 +38,19 @@ def run_stage(stage: Stage, seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.device_check", description=__doc__)
     parser.add_argument("--out", default="runs/gpu-check", help="the folder for the figures")
-    parser.add_argument("--stages", nargs="+", choices=LIMITS, help="by default, all of them")
+    parser.add_argument("--stages", nargs="+", choices=LIMITS, help="by default all; each brings those that it needs")
     parser.add_argument("--patience", type=float, default=1, help="a factor on every time limit")
     parser.add_argument("--small", action="store_true", help="small sizes, which a CPU runs with a GPU's programs")
     flags = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")  # This process must leave the device to the stages.
+    if not flags.patience > 0:
+        raise ValueError(f"--patience={flags.patience} is not valid: expected more than 0.")
+    wanted = {need for name in flags.stages or LIMITS for need in (name, *NEEDS.get(name, ()))}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     out, endings = Path(flags.out), {}
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [name for name in LIMITS if name in (flags.stages or LIMITS)]:
+        for name in [name for name in LIMITS if name in wanted]:
             stage = Stage(name, str(out), scratch, flags.small)
-            if name in NEED_WEIGHTS and not stage.model.exists():
-                write_random_model(stage.shape, stage.model)
             print(f"== {name}", flush=True)
             stage.begin()
             started = time.time()

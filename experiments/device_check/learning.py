@@ -33,17 +33,22 @@ def run(stage: Stage) -> None:
 
     def follow(attention: str, until_killed: bool) -> None:
         """Saves the curve as it grows."""
-        with subprocess.Popen([*command, f"--config.model.attention={attention}"], stdout=subprocess.DEVNULL) as job:
+        job = subprocess.Popen([*command, f"--config.model.attention={attention}"], stdout=subprocess.DEVNULL)
+        try:
             shown = len(steps())
             while job.poll() is None:
                 time.sleep(0.05)
+                if starts := devices.history(workdir):
+                    stage.check_device(starts[-1]["device"])
                 rows = steps()
                 if len(rows) >= shown + 5 or (rows and not shown):
                     shown = len(rows)
                     stage.add(reward=[round(row["reward"], 2) for row in rows])
                 if until_killed and len(rows) > EVERY and max(saved_steps(workdir), default=0) >= EVERY:
-                    job.kill()
                     return
+        finally:
+            job.kill()
+            job.wait()
         if job.returncode or until_killed:
             raise OSError(f"Training ended with status {job.returncode}, after {len(steps())} steps.")
 

@@ -22,8 +22,6 @@ from rl.settings import Mesh, Model, Settings
 
 def settings_of(stage: Stage, workload: Workload) -> Settings:
     """The defaults of one device, at a workload's sizes."""
-    if jax.default_backend() == "cpu" and not stage.small:
-        raise OSError("JAX finds no GPU or TPU. Install the cuda or tpu extra, or pass --small.")
     model = Model(name=str(stage.model), tokenizer=str(stage.model / TOKENIZER))
     return workload.settings(Settings(model=model, mesh=Mesh(fsdp=1)))
 

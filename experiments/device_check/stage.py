@@ -6,12 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from experiments.benchmark.shapes import QWEN_1_5B
 from experiments.benchmark.workloads import WORKLOADS, Workload
 from rl.run.workdir import locate, replace
 
-SMALL_SHAPE = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-SMALL_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 SMALL_WORKLOADS = {"short": Workload(2, 4, 24, 16, 3, 4, 20), "large": Workload(2, 4, 24, 16, 4, 4, 20)}
 
 
@@ -30,7 +27,7 @@ class Stage:
     @property
     def shape(self) -> dict[str, Any]:
         """The `config.json` of the model that is timed."""
-        return SMALL_SHAPE if self.small else QWEN_1_5B
+        return json.loads((self.model / "config.json").read_bytes())
 
     @property
     def model(self) -> Path:
@@ -39,6 +36,11 @@ class Stage:
 
     def workload(self, name: str) -> Workload:
         return (SMALL_WORKLOADS if self.small else WORKLOADS)[name]
+
+    def check_device(self, kind: str) -> None:
+        """Refuses a CPU, whose figures would pass for the device's."""
+        if kind == "cpu" and not self.small:
+            raise OSError("JAX finds no GPU or TPU. Install the cuda or tpu extra, or pass --small.")
 
     def figures(self, name: str | None = None) -> dict[str, Any]:
         """What this stage or another has saved so far."""

@@ -21,6 +21,7 @@ from models.transformer import Transformer
 
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
 """The most that any one head of any one token may be off. Rounding reaches a tenth of this, or less."""
+NEAR_TIE = 1.15
 DISTINCT_PAGES = 61
 """A cache is gigabytes, so its random pages repeat. A prime keeps a wrong page from looking like the right one."""
 
@@ -44,29 +45,40 @@ class Finding(NamedTuple):
 def try_kernels(backend: Backend, job: str, names: Sequence[str], cases: Sequence[Case]) -> dict[str, Finding]:
     """What became of the XLA path and of each named kernel. Nothing that a kernel raises gets out."""
 
-    def compile_case(name: str, case: Case) -> Any:
-        run = partial(case.run, backend.using(**{job: name}))
-        return jax.jit(run, compiler_options=compiler_options(jax.local_devices()[0])).lower(*case.inputs).compile()
+    options = compiler_options(jax.local_devices()[0])
+
+    def prepare(name: str, case: Case) -> Callable[[], Any] | Finding:
+        """An error ends here. Kept in a future, its traceback would hold the cases' gigabytes on the device."""
+        run = jax.jit(partial(case.run, backend.using(**{job: name})), compiler_options=options)
+        try:
+            return partial(run.lower(*case.inputs).compile(), *case.inputs)
+        except Exception as error:
+            return _refusal(error)
 
     with ThreadPoolExecutor() as pool:
-        compiling = {name: [pool.submit(compile_case, name, case) for case in cases] for name in (XLA, *names)}
-    expected = [jax.device_get(job.result()(*case.inputs)) for job, case in zip(compiling[XLA], cases, strict=True)]
+        compiling = {name: [pool.submit(prepare, name, case) for case in cases] for name in (XLA, *names)}
+    prepared: dict[str, list[Any]] = {name: [job.result() for job in jobs] for name, jobs in compiling.items()}
     findings = {}
-    for name, jobs in compiling.items():
+    for name, runs in prepared.items():
+        # Without the XLA path's results, nothing can be checked.
+        refused = next((run for run in (*runs, *prepared[XLA]) if isinstance(run, Finding)), None)
         try:
-            runs = [partial(job.result(), *case.inputs) for job, case in zip(jobs, cases, strict=True)]
-            findings[name] = _examine(runs, expected)
-        except Unsuited as reason:
-            findings[name] = Finding(problem=str(reason), unsuited=True)
+            findings[name] = refused or _examine(runs, prepared[XLA])
         except Exception as error:
-            findings[name] = Finding(problem=f"it was refused ({error!r:.300})")
+            findings[name] = _refusal(error)
     return findings
 
 
-def _examine(runs: Sequence[Callable[[], Any]], expected: Sequence[Any]) -> Finding:
-    pairs = list(zip(jax.tree.leaves(jax.device_get([run() for run in runs])), jax.tree.leaves(expected), strict=True))
-    error = float(np.max([_error(found, right) for found, right in pairs]))
-    if not error <= TOLERANCE[pairs[0][1].dtype.name]:
+def _refusal(error: Exception) -> Finding:
+    if isinstance(error, Unsuited):
+        return Finding(problem=str(error), unsuited=True)
+    return Finding(problem=f"it was refused ({error!r:.300})")
+
+
+def _examine(runs: Sequence[Callable[[], Any]], references: Sequence[Callable[[], Any]]) -> Finding:
+    found, expected = (jax.tree.leaves(jax.device_get([run() for run in own])) for own in (runs, references))
+    error = float(np.max([_error(*pair) for pair in zip(found, expected, strict=True)]))
+    if not error <= TOLERANCE[expected[0].dtype.name]:
         return Finding(error=error, problem=f"its results are off by {error:.2g} of their size")
     seconds = timeit.repeat(lambda: jax.block_until_ready([run() for run in runs]), number=1, repeat=3)
     return Finding(min(seconds), error)
@@ -151,7 +163,10 @@ def _random(shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[Array]:
 
 
 def fastest(findings: Sequence[Mapping[str, Finding]], names: Sequence[str]) -> str:
-    """Of the kernels that passed on every host, the one whose slowest host is fastest. With none it is XLA's."""
+    """Of the kernels that passed on every host, the one whose slowest host is fastest. With none it is XLA's.
+
+    A near tie goes to the first, so that noise does not change the kernel, and all that is compiled, at each start.
+    """
     times = {name: [own[name].seconds for own in findings] for name in names}
     passed = {name: max(filter(None, seconds)) for name, seconds in times.items() if all(seconds)}
-    return min(passed, key=passed.__getitem__, default=XLA)
+    return next((name for name, seconds in passed.items() if seconds <= NEAR_TIE * min(passed.values())), XLA)

@@ -7,7 +7,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from models.programs import Traces, trace, trace_zeros
+from models.programs import Traces, trace, trace_squares, trace_zeros
 from models.sharding import abstract
 from models.transformer import Params
 from rl.update import stages
@@ -55,7 +55,10 @@ def trace_loss(body: Body, head: Head, loss: stages.TokenLoss, given: Sequence[s
     picks = body.lying(body.packer.empty_picks(), "rows")
     columns = dict.fromkeys(given, picks.entry.update(dtype=jnp.float32))
     everywhere = abstract(body.model.mesh, (), jnp.float32)
-    programs = {"empty ends": trace_zeros(part(network.params, "embed_tokens", *top))}
+    ends = part(network.params, "embed_tokens", *top)
+    programs = {"empty ends": trace_zeros(ends)}
+    if ends:  # Adapters have none.
+        programs["squares ends"] = trace_squares(ends)
     for size in body.packer.sizes:
         x = body.hidden(size)
         programs[f"empty d_x {size}"] = trace_zeros(x)

@@ -1,6 +1,5 @@
 """From a gradient to new weights: by AdamW, or by a user's optax transformation."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import optax
 from optax import ScaleByAdamState as Moments
 
-from models.programs import Programs, Traces, compiled, trace, trace_zeros
+from models.programs import Traces, compiled, trace, trace_zeros
 from models.sharding import abstract
 from models.transformer import Params
 from rl.settings import Optimizer as Options
@@ -134,19 +133,6 @@ def make_optimizer(body: Body, head: Head, options: Options, transform: Any = No
     if transform is None:
         return AdamW(body, head, options.b1, options.b2, options.weight_decay)
     return Transformed(body, head, transform)
-
-
-def trace_norm(body: Body, head: Head) -> Traces:
-    """The programs of `squared_norms`."""
-    squares = functools.partial(optax.tree.norm, squared=True)
-    everywhere = abstract(body.model.mesh, (), jnp.float32)
-    parts = _by_kind(abstract_network(body, head).params)
-    return {f"squares {kind}": trace(squares, (part,), everywhere) for kind, part in parts.items()}
-
-
-def squared_norms(programs: Programs, grads: Params) -> list[jax.Array]:
-    """The squared length of each entry of a gradient."""
-    return [programs[f"squares {_kind(name)}"](grads[name]) for name in sorted(grads)]
 
 
 def _kind(name: str) -> str:

@@ -16,7 +16,6 @@ from models.transformer import Params
 from rl.update.body import Body, part
 from rl.update.layerwise import Layerwise
 from rl.update.network import Network, trace_head, trace_loss
-from rl.update.optimizer import squared_norms, trace_norm
 from rl.update.packing import Chunk, Scored
 from rl.update.scanned import Scanned
 from rl.update.stages import Given, TokenLoss
@@ -65,7 +64,6 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
     programs = {
         **spent.programs(layers_of(body).trace, body, True),
         **spent.programs(trace_loss, body, head, loss, tuple(sorted(given))),
-        **spent.programs(trace_norm, body, head),
     }
     layers, top = layers_of(body)(network, programs, learning=True), network.top()
     grads = programs["empty ends"]()
@@ -89,14 +87,18 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
             grads |= layers.backward(placed, d_x, part(grads, "embed_tokens"))
             spent["tokens/trained"] += _real_tokens(chunk)
             spent["tokens/padding"] += chunk.tokens.size - _real_tokens(chunk)
-    grads |= layers.finish()
-    squares, losses, found = jax.device_get((squared_norms(programs, grads), losses, found))
+    of_layers, squares = layers.finish()
+    if grads:
+        squares.append(programs["squares ends"](grads))
+    squares, losses, found = jax.device_get((squares, losses, found))
     norm, total = float(np.sqrt(np.sum(squares))), sum(map(float, losses), 0.0)
-    return Gradient(grads, norm, total, _in_order(sequences, entries, found), dict(spent))
+    return Gradient(grads | of_layers, norm, total, _in_order(sequences, entries, found), dict(spent))
 
 
 def _place(body: Body, tree: Any) -> Any:
     """Every host builds the whole pack, and gives its own devices their rows."""
+    if not body.model.mesh.is_multi_process:  # A program places host arrays itself, and does so faster.
+        return tree
     rows = sharding(body.model.mesh, [body.packer.rows], ["rows"])
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__), tree)
 

@@ -1,7 +1,7 @@
 """An accelerator's way through the layers: one program loops over them all, and the host only queues chunks.
 
 A pass begins by stacking the layers' weights in the compute type. All that it holds is allocated then, and is handed
-from program to program, so the host may run any number of chunks ahead of the device.
+from program to program, so queueing further chunks takes no further memory.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from models.attention.tree import Memory
-from models.programs import Programs, Traces, trace, trace_zeros
+from models.programs import Programs, Traces, trace, trace_squares, trace_zeros
 from models.sharding import gathered, shardings, shards, stacked
 from models.transformer import Params, Transformer, abstract_params
 from rl.update import stages
@@ -141,6 +141,7 @@ class Scanned:
                 programs[f"layers backward {size}"] = trace(backward, inputs, outputs, ("sums", "d_table"))
         if sums:
             programs["unload layer"] = trace(_get, (sums.grads, 0), params)
+            programs["squares stack"] = trace_squares(sums.grads)
         return programs
 
     def __init__(self, network: Network, programs: Programs, learning: bool) -> None:
@@ -163,8 +164,9 @@ class Scanned:
         self.sums, d_table = self.programs[f"layers backward {chunk.size}"](*inputs)
         return d_table
 
-    def finish(self) -> Params:
-        """Each layer's gradient. All else that the pass holds makes room for these copies."""
-        grads = self.sums.grads
-        del self.stack, self.memory, self.tapes, self.sums
-        return {name: self.programs["unload layer"](grads, index) for index, name in enumerate(self.names)}
+    def finish(self) -> tuple[Params, list[Array]]:
+        """Each layer's gradient, and numbers that sum to the squared length of them all."""
+        stack = self.sums.grads
+        del self.stack, self.memory, self.tapes, self.sums  # This makes room for the copies.
+        grads = {name: self.programs["unload layer"](stack, index) for index, name in enumerate(self.names)}
+        return grads, [self.programs["squares stack"](stack)]

@@ -213,7 +213,7 @@ def test_the_programs_of_a_short_workload_compile_for_one_h100(tmp_path, monkeyp
     keys = sizes | {"model.name": path, "model.attention": "xla"}
     found = report("--config=base", "--topology=h100:1", *(f"--config.{key}={value}" for key, value in keys.items()))
     print(len(found["programs"]), "programs in", found["compile_wall_s"], "s;", found["peak_gib"], "GiB")
-    assert found["fits"] and len(found["programs"]) <= 31 and not found["kernels"]
+    assert found["fits"] and len(found["programs"]) <= 30 and not found["kernels"]
 
 
 def test_a_transfer_overlaps_only_if_a_matmul_lies_between_its_ends():

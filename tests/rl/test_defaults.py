@@ -16,7 +16,7 @@ from sampling.layout import Layout
 from tests import tiny
 
 
-def sizes(config, shape=QWEN_1_5B, **keys):
+def sizes(config, shape=QWEN_1_5B | {"num_hidden_layers": 2}, **keys):
     keys = {"mesh__fsdp": 1} | keys
     settings = to_settings(load_config(config, [(key.replace("__", "."), str(value)) for key, value in keys.items()]))
     body = make_body(settings, shape, 1000)
@@ -32,9 +32,13 @@ def test_a_shipped_config_has_the_sizes_of_its_device(monkeypatch, config):
 
 
 def test_a_chunk_shrinks_to_fit_the_memory(monkeypatch):
-    """A CPU counts as 16 GiB. A token of this model keeps 1.5 MB, or 0.3 MB with `remat`."""
+    """A CPU counts as 16 GiB. A token of this model keeps 1.5 MB, or 0.3 MB with `remat`, and its state is 28 GB."""
     monkeypatch.setenv(REHEARSAL, "gpu")
-    assert [sizes("triviaqa_7b", model__remat=remat)[2] for remat in (False, True)] == [2048, 8192]
+    assert [sizes("triviaqa_7b", QWEN_1_5B, model__remat=remat, mesh__fsdp=4)[2] for remat in (False, True)] == [
+        2048,
+        8192,
+    ]
+    assert sizes("triviaqa_7b", QWEN_1_5B, model__remat=False, mesh__fsdp=2)[2] == 1024
 
 
 @pytest.mark.parametrize(("began", "resumed", "dtype"), [("cpu", "gpu", "float32"), ("tpu", "cpu", "bfloat16")])

@@ -1,10 +1,12 @@
 """The check at start-up, with candidates that are sound, slow, refused or wrong."""
 
+import gc
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from experiments import devices, runs
@@ -52,6 +54,18 @@ def test_auto_takes_the_fastest_that_passes_and_a_name_takes_its_kernel(monkeypa
     assert chosen() == ALL_XLA | {"decode": "triton"}
     assert not caplog.messages
     assert chosen(model__attention="cudnn") == ALL_XLA and "it needs other heads" in caplog.text
+
+
+def test_a_refusal_leaves_nothing_on_the_device(monkeypatch):
+    kernels.offer(monkeypatch.setitem, ["decode"], triton=kernels.Raising, cudnn=kernels.Unfit)
+    gc.collect()
+    gc.disable()
+    try:
+        before = {id(array) for array in jax.live_arrays()}
+        assert chosen() == ALL_XLA
+        assert [array.shape for array in jax.live_arrays() if id(array) not in before and array.size > 1000] == []
+    finally:
+        gc.enable()
 
 
 def test_a_kernel_of_another_device_is_refused():

@@ -9,12 +9,11 @@ import pytest
 from jax._src.array import ArrayImpl
 
 from experiments.benchmark import limits
-from experiments.benchmark.shapes import QWEN_1_5B
-from experiments.benchmark.workloads import WORDS, WORKLOADS, steps
+from experiments.benchmark.shapes import QWEN_1_5B, TOKENIZER, write_random_model
+from experiments.benchmark.workloads import WORKLOADS, steps
 from models.architecture import read_architecture
+from models.attention import xla
 from models.backend import REHEARSAL
-from models.huggingface import ModelFiles
-from models.scratch import scratch_tokenizer
 from rl.learner import Learner
 from rl.policy import load_policy
 from rl.settings import Mesh, Model, Settings
@@ -80,7 +79,7 @@ def test_an_update_of_many_chunks_reads_once_and_then_waits_for_the_new_weights(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["short", "large"])
-def test_the_host_needs_under_a_fifth_of_an_h100s_time(monkeypatch, name):
+def test_the_host_needs_under_a_fifth_of_an_h100s_time(monkeypatch, tmp_path, name):
     """The programs run on other threads, so this thread's time is the host's."""
     monkeypatch.setenv(REHEARSAL, "gpu")
     workload, update, seconds = WORKLOADS[name], Learner.update, []
@@ -92,8 +91,13 @@ def test_the_host_needs_under_a_fifth_of_an_h100s_time(monkeypatch, name):
         return results
 
     monkeypatch.setattr(Learner, "update", timed)
-    settings = workload.settings(Settings(model=Model(dtype="float32", attention="xla"), mesh=Mesh(fsdp=1)))
-    policy = load_policy(settings, ModelFiles(NARROW, {}, scratch_tokenizer(WORDS), None))
+    # Attention's arithmetic does not shrink with the width, and asks nothing of the host.
+    monkeypatch.setattr(xla.Kernel, "forward", lambda self, plan, q, k, v: (q, q[..., :1]))
+    monkeypatch.setattr(xla.Kernel, "backward", lambda self, plan, visitors, queries, k, v: (queries.q, k, v))
+    write_random_model(NARROW, tmp_path)
+    model = Model(name=str(tmp_path), tokenizer=str(tmp_path / TOKENIZER), dtype="float32", attention="xla")
+    settings = workload.settings(Settings(model=model, mesh=Mesh(fsdp=1)))
+    policy = load_policy(settings)
     list(itertools.islice(steps(workload, settings, policy), 4))
     host = np.median(seconds[1:])
     device = 3 * limits.least_flop(read_architecture(QWEN_1_5B), workload) / (0.4 * H100_PEAK)
