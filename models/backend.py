@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import os
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -69,9 +70,8 @@ class Backend:
     interpret: bool = False
 
     def kernel(self, job: str, head_size: int) -> "Kernel":
-        """The kernel for a job. Pallas is slow to import, so a module is imported only when it is used."""
-        module = importlib.import_module(f"models.attention.{self.kernels[job]}")
-        return module.Kernel(self, job, head_size**-0.5)
+        """The kernel for a job."""
+        return kernel_module(self.kernels[job]).Kernel(self, job, head_size**-0.5)
 
     def using(self, **kernels: str) -> "Backend":
         """A copy with other kernels for some jobs."""
@@ -133,6 +133,11 @@ BACKENDS = {
     ),
 }
 KERNELS = tuple(dict.fromkeys(name for b in BACKENDS.values() for job in JOBS for name in (XLA, *b.candidates[job])))
+
+
+def kernel_module(name: str) -> ModuleType:
+    """Pallas is slow to import, so a kernel's module is imported only when it is used."""
+    return importlib.import_module(f"models.attention.{name}")
 
 
 def backend_of(device: Any) -> Backend:

@@ -44,8 +44,8 @@ def _is_known(name: str, value: Any) -> bool:
 
 def trace(function: Callable, inputs: tuple, outputs: Any, donated: str | tuple[str, ...] = ()) -> jax.stages.Traced:
     """A function on abstract `inputs`. Its results lie as `outputs` do, and may reuse the `donated` arguments."""
-    device = jax.tree.leaves((outputs, inputs))[0].sharding.mesh.devices.flat[0]
-    options = compiler_options(device)
+    results = jax.tree.leaves(outputs)
+    options = compiler_options(results[0].sharding.mesh.devices.flat[0]) if results else {}
     jitted = jax.jit(function, out_shardings=shardings(outputs), donate_argnames=donated, compiler_options=options)
     return jitted.trace(*inputs)
 

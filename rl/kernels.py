@@ -8,8 +8,9 @@ import logging
 from collections.abc import Callable
 
 from models.attention import trial
+from models.attention.kernel import Unsuited
 from models.attention.trial import Case, Finding
-from models.backend import JOBS, XLA, Backend
+from models.backend import JOBS, XLA, Backend, kernel_module
 from rl.run import hosts
 from rl.settings import AUTO
 from rl.update.body import Body
@@ -52,8 +53,19 @@ def sampler_cases(layout: Layout, job: str) -> list[Case]:
     return trial.page_cases(layout.model, batches, layout.pool()[0], layout.settings.max_context)
 
 
+def _is_in_this_jax(name: str) -> bool:
+    try:
+        kernel_module(name)
+    except Exception as error:  # The trial reports any other.
+        return not isinstance(error, Unsuited)
+    return True
+
+
 def _choose(backend: Backend, job: str, attention: str, cases: Callable[[], list[Case]]) -> str:
-    if not (names := candidates(backend, job, attention)):
+    names = candidates(backend, job, attention)
+    if attention == AUTO:  # With nothing to compare, the check would only cost time.
+        names = [name for name in names if _is_in_this_jax(name)]
+    if not names:
         return XLA
 
     def try_here() -> dict[str, Finding]:
