@@ -1,27 +1,45 @@
 """An environment around an agent that has its own loop, and calls an OpenAI-compatible server."""
 
-import asyncio
 import functools
 import inspect
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from envs.api.inbox import Exchange, Inbox
+from envs.api.privacy import keep_episodes_here
 from envs.api.results import calls_of
 from envs.api.server import Endpoint, Server
 from envs.api.turns import Completion, goes_on_from, to_completion, to_prompt
+from envs.faults import Fault, failed, gravest
 from envs.formats import Format
+from envs.masking import keys_of, masked, secrets_of
 from envs.paying import costs_only, pay
-from envs.protocol import CannotFork, Clip, End, Env, Outcome, Prompt, Reply, Reward, Step, Task, Transcript, Turn
-from envs.rewards import exact_match, tool_use
+from envs.protocol import (
+    CannotFork,
+    Clip,
+    End,
+    Env,
+    Outcome,
+    Prompt,
+    PromptTooLong,
+    Reply,
+    Reward,
+    Step,
+    Task,
+    Transcript,
+    Turn,
+    Unavailable,
+)
+from envs.rewards import with_usual_metrics
+from envs.runtime.coroutines import launch
 from envs.runtime.deadline import in_background
 
 REWARD_TIMEOUT = float("inf")
 """The rewards share `sampling.timeout`, as parts of `score`."""
-HUNG_UP = "The agent hung up before it got a reply. Training can make a request wait, so give its client timeout=None."
+HUNG_UP = Fault("world", "The agent hung up before it got a reply. Training can make a request wait for minutes.")
 _starting = threading.Lock()
 
 
@@ -32,9 +50,11 @@ class AgentEnv(Env):
         agent: A function or a coroutine function. It calls `endpoint.base_url` with `endpoint.api_key`.
         turn_rewards: Each is given the transcript up to a turn, whose calls hold the results that the agent sent back.
         outcome_rewards: Paid once, from the whole transcript.
-        metrics: Only logged; `exact_match` and `tool_use` by default.
+        metrics: Only logged; `exact_match` by default. `tool_use` is added.
         format: How the policy writes the calls of a request's `tools`. By default it is its chat template's own way.
     """
+
+    waits_for_others = True
 
     def __init__(
         self,
@@ -50,11 +70,12 @@ class AgentEnv(Env):
             raise ValueError(f"agent={agent!r:.60} is not valid: expected a function of a task and an endpoint.")
         self.format, self._task, self._agent = format, task, agent
         self._turn_rewards, self._outcome_rewards = turn_rewards or {}, outcome_rewards or {}
-        self._metrics = {"exact_match": exact_match, "tool_use": tool_use} if metrics is None else metrics
-        self._inbox = Inbox(format)
+        self._metrics = with_usual_metrics(task, metrics)
+        self._inbox = Inbox(format, keys_of(agent))
         with _starting:
             self._server = _shared_server(os.getpid())
-        self._endpoint = self._server.open(self._inbox.complete)
+            keep_episodes_here()
+        self._endpoint = self._server.open_private(self._inbox.complete, self._inbox.refused)
         self._turns: list[tuple[Exchange, Completion]] = []
         self._answer: str | None = None
         self._failure: BaseException | None = None
@@ -62,35 +83,52 @@ class AgentEnv(Env):
 
     def reset(self) -> Prompt:
         in_background(self._run_agent)
-        if (prompt := self._next_prompt()) is None:
-            raise RuntimeError("The agent returned without sending a request to endpoint.base_url.")
-        return prompt
+        if (prompt := self._next_prompt()) is not None:
+            return prompt
+        if self._inbox.overflowed:
+            raise PromptTooLong(f"The agent's first request does not fit sampling.max_context. {self._inbox.refusal}")
+        if self._failure is not None:
+            raise self._failure
+        if self._inbox.refusal is not None:
+            raise ValueError(f"The agent's request was refused: {self._inbox.refusal}")
+        raise RuntimeError("The agent returned without sending a request to endpoint.base_url.")
 
     def step(self, reply: Reply, clip: Clip) -> Step:
         exchange = self._inbox.exchanges[len(self._turns)]
         completion = to_completion(exchange.request, self.format, reply)
         self._turns.append((exchange, completion))
         self._inbox.answer(exchange, completion)
-        return Step(prompt=self._next_prompt())
+        if (prompt := self._next_prompt()) is not None:
+            return Step(prompt=prompt)
+        if self._inbox.overflowed:
+            return Step(end="context")
+        if isinstance(self._failure, Unavailable):
+            raise self._failure
+        return Step(end="error" if self._failure else None)
 
     def score(self, end: End) -> Outcome:
         """Turns are paid only now, since a call's result may come back several requests later."""
+        answer, fault = self._answer if end in ("done", "length") else None, self._own_fault(end)
+        self._inbox.close()
         requests, turns = [exchange.request for exchange, _ in self._turns], []
         for number, (exchange, completion) in enumerate(self._turns, 1):
-            answer = self._answer if number == len(requests) else None
-            turns.append(Turn(completion.reply, calls_of(exchange.request, completion, requests[number:]), answer))
+            calls = calls_of(exchange.request, completion, requests[number:])
+            turns.append(Turn(completion.reply, calls, answer if number == len(requests) else None))
         steps = []
-        unscored = HUNG_UP if any(exchange.abandoned for exchange in self._inbox.exchanges) else None
         for number, turn in enumerate(turns, 1):
             rewards, cause = pay(self._turn_rewards, Transcript(self._task, tuple(turns[:number])), REWARD_TIMEOUT)
             waiting = number == len(turns) or any(call.error == "unanswered" for call in turn.calls)
             unread = waiting and end in ("turns", "context")
             steps.append(Step(calls=turn.calls, rewards=costs_only(rewards) if unread else rewards))
-            unscored = unscored or cause
+            fault = gravest(fault, cause)
+        if end == "error":
+            return failed(fault, Outcome(steps=steps))
         transcript = Transcript(self._task, tuple(turns), end)
         metrics, _ = pay(self._metrics, transcript, REWARD_TIMEOUT)
         rewards, cause = pay(self._outcome_rewards, transcript, REWARD_TIMEOUT)
-        return Outcome(rewards, metrics, self._answer, unscored or cause, steps)
+        return failed(
+            fault if fault is HUNG_UP else gravest(fault, cause), Outcome(rewards, metrics, answer, steps=steps)
+        )
 
     def fork(self) -> Env:
         raise CannotFork("An AgentEnv cannot fork, since its agent's state is its own. Take values from a critic.")
@@ -100,32 +138,35 @@ class AgentEnv(Env):
         self._inbox.close()
         self._cancel()
 
+    def _own_fault(self, end: End) -> Fault | None:
+        """What went wrong between the agent and the policy, if anything did."""
+        if end == "error" and self._failure is not None:
+            whose, cause = Fault.of(self._failure)
+            return Fault(whose, masked(cause, secrets_of(self._agent)))
+        if any(exchange.abandoned for exchange in self._inbox.exchanges):
+            return HUNG_UP
+        for number, (exchange, completion) in enumerate(self._turns, 1):
+            if miss := completion.miss(exchange.request):
+                return Fault("policy", f"The reply of turn {number} misses its request: {miss}.")
+        return None
+
     def _run_agent(self) -> None:
         try:
             answer = self._agent(self._task, self._endpoint)
             if inspect.isawaitable(answer):
-                # On a loop of its own, an agent that blocks holds up no other.
-                answer = asyncio.run(self._cancellable(answer))
-            self._answer = None if answer is None else str(answer)
+                running = launch(answer, lambda: self._server.waiting > 0)
+                self._cancel = running.cancel
+                answer = running.result()
+            self._answer = None if answer is None else masked(str(answer), keys_of(self._agent))
         except BaseException as error:
             self._failure = error
         finally:
             self._inbox.close()
 
-    async def _cancellable(self, answer: Awaitable) -> Any:
-        task, loop = asyncio.ensure_future(answer), asyncio.get_running_loop()
-        self._cancel = functools.partial(loop.call_soon_threadsafe, task.cancel)
-        try:
-            return await task
-        finally:
-            self._cancel = lambda: None
-
     def _next_prompt(self) -> Prompt | None:
-        """Waits for the agent's next request. None if it returns first."""
+        """Waits for the agent's next request. None if it ends first, or sends more than any context holds."""
         exchange = self._inbox.wait_for(len(self._turns))
         if exchange is None:
-            if self._failure is not None:
-                raise self._failure
             return None
         # Of the turns that it goes on from, the latest has the most of its messages.
         for number, (earlier, completion) in reversed(list(enumerate(self._turns))):

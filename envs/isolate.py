@@ -17,6 +17,9 @@ from typing import Any
 
 import cloudpickle
 
+from envs.faults import Overran, is_outage
+from envs.runtime.deadline import uncounted
+
 __all__ = ["isolated"]
 
 START_SECONDS = 120.0
@@ -60,7 +63,7 @@ class _Pool:
         return _Pool, (self.fn, self.timeout, self.size, self.setup)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.slots:
+        with uncounted(), self.slots:
             worker = self._take()
             try:
                 return worker.ask((args, kwargs), self.timeout)
@@ -78,6 +81,8 @@ class _Pool:
         worker = _Worker()
         try:
             worker.ask((self.fn, self.setup), START_SECONDS)
+        except Overran:
+            raise TimeoutError(f"No worker started within {START_SECONDS:g} s.") from None
         except BaseException:
             worker.kill()
             raise
@@ -103,7 +108,7 @@ class _Worker:
         try:
             self.pipe.send_bytes(payload)
             if not self.pipe.poll(timeout):
-                raise TimeoutError(f"No result within {timeout:g} s.")
+                raise Overran(f"No result within {timeout:g} s.")
             response = self.pipe.recv_bytes()
         except (EOFError, ConnectionError):
             self.kill()
@@ -150,5 +155,6 @@ def _pickled(error: Exception) -> bytes:
         response = cloudpickle.dumps((None, error))
         cloudpickle.loads(response)
     except Exception:  # An exception with its own constructor often cannot be rebuilt.
-        response = cloudpickle.dumps((None, RuntimeError(f"{type(error).__name__}: {error}")))
+        kind = ConnectionError if is_outage(error) else RuntimeError
+        response = cloudpickle.dumps((None, kind(f"{type(error).__name__}: {error}")))
     return response

@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import re
 import threading
 import time
@@ -16,10 +15,11 @@ from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
-from envs.protocol import Call, Refused, Unavailable
-from envs.runtime.extras import require
+from envs.api.client import Client, Failed
+from envs.chat.messages import read_chat
+from envs.protocol import Call, Unavailable
+from envs.runtime.deadline import uncounted
 from envs.tools import as_tool, shown
 
 __all__ = ["ServerJudge"]
@@ -29,19 +29,18 @@ MAX_TOOL_ROUNDS = 4
 MAX_RESULT_CHARS = 8000
 BACKOFF_SECONDS = 0.5
 MIN_FAILURES = 3
+CALL_FIELDS = "name", "arguments"
 LONGEST_WAIT = 300.0
 """The most seconds of a `Retry-After` that are obeyed."""
 MAX_TOKENS, REASONING_TOKENS = 512, 8192
 """The default limit on a reply, and what it becomes for a model whose hidden reasoning counts towards it."""
 
 
-class _Unscored(Exception):
-    """One attempt gave no score. The text never holds the key."""
-
-
 @dataclass(eq=False)
 class ServerJudge:
     """Scores a yes-or-no question in [0, 1], or gives None. Safe on many threads; equal questions are asked once.
+
+    It keeps its own time limits, so a wait for it counts against no reward's.
 
     Attributes:
         base_url: Such as `http://127.0.0.1:8000/v1`.
@@ -67,25 +66,15 @@ class ServerJudge:
     patience: float = 60.0
 
     def __post_init__(self) -> None:
-        url = urlsplit(self.base_url)
-        # Neither value is echoed: the usual mistake is to put the key in it.
-        if url.scheme not in ("http", "https") or not url.hostname or "@" in url.netloc or url.query:
-            raise ValueError("base_url must be an http(s) URL with no password or query; a key goes in key_env.")
-        if self.key_env is not None and not os.environ.get(self.key_env):
-            raise ValueError("key_env must be the name of an environment variable that is set, not the key itself.")
         for name, least in {"max_tokens": 1, "timeout": 0.001, "retries": 0, "concurrency": 1, "patience": 0}.items():
             if not getattr(self, name) >= least:
                 raise ValueError(f"Got {name}={getattr(self, name)}; expected at least {least}.")
-        self._openai = require("openai", "judge")
-        # A key is always given, or the client would send OPENAI_API_KEY to whatever server this is.
-        key = os.environ[self.key_env].strip() if self.key_env else "no-key"
-        self._client = self._openai.OpenAI(base_url=self.base_url, api_key=key, timeout=self.timeout, max_retries=0)
+        self._client = Client(self.base_url, self.model, self.key_env, self.timeout, retries=0)
         self._toolbox = {tool.schema["function"]["name"]: tool for tool in map(as_tool, self.tools)}
         self._lock, self._slots = threading.Lock(), threading.Semaphore(self.concurrency)
         self._cache: OrderedDict[bytes, Future[Any]] = OrderedDict()
         self._failures, self._failing_since = 0, 0.0
         self._outage, self._outage_until = "", -math.inf
-        self._options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": 0}
         self._not_before, self._logged = -math.inf, set[str]()
 
     def __deepcopy__(self, memo: object) -> "ServerJudge":
@@ -100,6 +89,7 @@ class ServerJudge:
         form = f"End with one JSON object that gives a score from 0 to 1 to each of {json.dumps(list(ids))}."
         return self._cached(question, form, partial(_scores, ids=ids))
 
+    @uncounted()
     def _cached(self, question: str, form: str, parse: Callable[[str], Any]) -> Any:
         prompt = f"{question}\n\nYou may reason first. {form}"
         digest, mine = hashlib.sha256(prompt.encode()).digest(), Future[Any]()
@@ -127,7 +117,7 @@ class ServerJudge:
         for attempt in range(self.retries + 1):
             try:
                 text = self._converse(messages)
-            except _Unscored as error:
+            except Failed as error:
                 self._log_once(cause := str(error))
                 time.sleep(min(BACKOFF_SECONDS * 2**attempt, 8) if attempt < self.retries else 0)
                 continue
@@ -165,7 +155,7 @@ class ServerJudge:
             for call in calls:
                 result = shown(self._run(**call["function"]))
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-        raise _Unscored(f"more than {MAX_TOOL_ROUNDS} rounds of tool calls")
+        raise Failed(f"more than {MAX_TOOL_ROUNDS} rounds of tool calls")
 
     def _run(self, name: str, arguments: str) -> Call:
         if name not in self._toolbox:
@@ -180,45 +170,22 @@ class ServerJudge:
     def _request(self, messages: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]], bool]:
         tools = {"tools": [tool.schema for tool in self._toolbox.values()]} if self.tools else {}
         time.sleep(max(self._not_before - time.monotonic(), 0))
-        options = self._options
+        limits = self.max_tokens, REASONING_TOKENS if self.max_tokens == MAX_TOKENS else self.max_tokens
         try:
-            completion = self._client.chat.completions.create(model=self.model, messages=messages, **options, **tools)
-            choice = completion.choices[0]
+            choice = self._client.complete(messages, limits, temperature=0, **tools).choices[0]
+        except Failed as error:
+            self._not_before = max(self._not_before, time.monotonic() + _retry_after(error.headers))
+            raise
+        try:
+            message = choice.message.model_dump(warnings=False)
+            (said,) = read_chat([{"role": "assistant", "content": message.get("content") or ""}], "The reply")
             calls = [
-                {
-                    "id": c.id,
-                    "type": "function",
-                    "function": {"name": c.function.name, "arguments": c.function.arguments},
-                }
-                for c in choice.message.tool_calls or ()
+                {"id": call["id"], "type": "function", "function": {key: call["function"][key] for key in CALL_FIELDS}}
+                for call in message.get("tool_calls") or ()
             ]
-            return str(choice.message.content or ""), calls, choice.finish_reason == "length"
-        except self._openai.APIStatusError as error:
-            status, body = error.status_code, error.response.text.replace(self._client.api_key, "[key]")
-            cause = f"HTTP {status}: {body[:200]!r}"
-            self._not_before = max(self._not_before, time.monotonic() + _retry_after(error.response.headers))
-        except self._openai.APIError as error:
-            status, cause = None, type(error).__name__
-        except (AttributeError, LookupError, TypeError, ValueError):
-            status, cause = None, "a response that is not a chat completion"
-        # Raised out here so that the client's exception, which holds the request's headers, is not chained.
-        if status in (401, 403, 404):
-            raise Refused(f"The judge at {self.base_url} gave HTTP {status}: check base_url, model and key_env.")
-        if status == 400 and (accepted := _without_refused(options, body)) != options:
-            self._options = accepted
-            return self._request(messages)
-        raise _Unscored(cause)
-
-
-def _without_refused(options: Mapping[str, Any], complaint: str) -> dict[str, Any]:
-    """OpenAI's reasoning models refuse `max_tokens` for another name, and any `temperature`, one at a time."""
-    accepted = dict(options)
-    if "max_completion_tokens" in complaint and "max_tokens" in accepted and "support" in complaint.lower():
-        limit = accepted.pop("max_tokens")
-        accepted["max_completion_tokens"] = REASONING_TOKENS if limit == MAX_TOKENS else limit
-    elif "temperature" in complaint:
-        accepted.pop("temperature", None)
-    return accepted
+        except (LookupError, TypeError, ValueError):
+            raise Failed("a response that is not a chat completion") from None
+        return said["content"], calls, choice.finish_reason == "length"
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from envs.protocol import texts
 from envs.runtime.extras import require
 
 __all__ = ["mcp_tools"]
@@ -39,6 +40,7 @@ def mcp_tools(
         raise ValueError(f"Got allow={allow!r}; expected a list of one or more tool names.")
     if not 0 < timeout < math.inf:
         raise ValueError(f"Got timeout={timeout}; expected a positive number of seconds.")
+    pass_env = texts(pass_env)
     if unset := [name for name in pass_env if name not in os.environ]:
         raise ValueError(f"pass_env names {unset}, which the environment does not set.")
     connection = _Connection(server, timeout, pass_env)
@@ -157,7 +159,7 @@ class _Connection:
             raise
         except errors.ConnectionClosedError:
             self._drop(session)
-            raise ChildProcessError("The connection to the server was lost.") from None
+            raise ConnectionError("The connection to the server was lost.") from None
 
     def _drop(self, session: _Session) -> None:
         with self.lock:

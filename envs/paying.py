@@ -1,32 +1,34 @@
-"""Calls reward functions, and turns their failures into missing data."""
+"""Calls reward functions, and says whose fault it is if one fails."""
 
 import logging
 import math
 from collections.abc import Mapping
+from functools import partial
 
+from envs.faults import Fault, gravest, retried
 from envs.protocol import Reward, Rewards, Task, Transcript, Unavailable
-from envs.runtime.blame import explain, users_line
+from envs.runtime.blame import printable, summary, users_line
 from envs.runtime.deadline import within
 
 _logged: set[tuple[str, str]] = set()
 
 
-def pay(rewards: Mapping[str, Reward], transcript: Transcript, timeout: float) -> tuple[Rewards, str | None]:
-    """Each reward's value, and the cause of the first one that failed."""
+def pay(rewards: Mapping[str, Reward], transcript: Transcript, timeout: float) -> tuple[Rewards, Fault | None]:
+    """Each reward's value, which is None if it failed, and the fault behind that."""
     paid: dict[str, float | None] = dict.fromkeys(rewards)
-    unscored = None
+    fault = None
     for name, reward in rewards.items():
         try:
-            value = within(timeout, reward, transcript)
+            value = retried(partial(within, timeout, reward, transcript), _may_repeat)
             if value is not None and not math.isfinite(value):
                 raise ValueError(f"it returned {value}")
             paid[name] = None if value is None else float(value)
         except Unavailable:
             raise
         except Exception as error:
-            unscored = unscored or f"The reward {name!r} was not scored. {explain(error)}"
-            warn_once(f"{name!r} is not scored", f"{type(error).__name__}: {error}", transcript.task, users_line(error))
-    return paid, unscored
+            fault = gravest(fault, Fault.of(error, f"The reward {name!r} was not scored. "))
+            warn_once(f"{name!r} is not scored", summary(error), transcript.task, users_line(error))
+    return paid, fault
 
 
 def costs_only(rewards: Rewards) -> Rewards:
@@ -39,4 +41,8 @@ def warn_once(what: str, cause: str, task: Task, line: str = "") -> None:
     if (kind := (what, cause.partition(":")[0])) not in _logged:
         _logged.add(kind)
         message = "%s on %s: %.300r. More like it are only counted.%s"
-        logging.getLogger(__name__).warning(message, what, task.id, cause, line)
+        logging.getLogger(__name__).warning(message, what, printable(str(task.id), 100, ""), cause, line)
+
+
+def _may_repeat(error: BaseException) -> bool:
+    return not isinstance(error, Unavailable)

@@ -20,13 +20,21 @@ End = Literal["done", "turns", "length", "context", "prompt", "error"]
 """Why an episode ended: the environment said so; it used its turns; a reply was cut; an observation or the prompt
 did not fit the context; or a fault."""
 
+Whose = Literal["policy", "world"]
+"""Whose fault a failure is, by the rule in `envs.faults`."""
+
 THINK = "<think>", "</think>"
+SAMPLERS_VARIABLES = {
+    *("self", "conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "return_dict", "return_assistant_tokens_mask"),
+}
+"""What is not for a config or a request to tell a chat template."""
 EARLIER = "earlier_messages"
 """The key of `Task.info` that holds the messages before its question, such as a system message."""
 
 
 class Unavailable(RuntimeError):
-    """A service that scoring needs stays down. The run saves a checkpoint and stops."""
+    """A service stays down. From a tool, it leaves the episode out. From anything else, it saves and stops the run."""
 
 
 class Refused(Unavailable):
@@ -35,6 +43,10 @@ class Refused(Unavailable):
 
 class CannotFork(RuntimeError):
     """The environment cannot be branched."""
+
+
+class PromptTooLong(Exception):
+    """An episode's first prompt leaves no room in the context."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +78,10 @@ class Prompt:
         thinking: The tags of a thinking block, besides `<think>`, which is always one. Nothing inside stops a turn.
         max_tokens: A limit on the reply, if it is below `sampling.max_turn_tokens`.
         follows: The turn whose context and reply come before `messages`. With None, they are the whole context.
-        from_client: The messages came through an API. A system message then holds no markers either, and tools are
-            written into the messages if the template has no form for them.
+        from_client: The messages came through an API. A system message then holds no markers either.
+        guide: The end of the system message, in which the call format explains itself. See `template.guide`.
+        variables: For the chat template, over those of `template.variables`.
+        format: The `Format` that will read the reply's calls, if it is known.
     """
 
     messages: Sequence[Message]
@@ -77,6 +91,20 @@ class Prompt:
     max_tokens: int | None = None
     follows: int | None = None
     from_client: bool = False
+    guide: str = ""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    format: Any = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", texts(self.stop))
+
+    def unguided(self) -> "Prompt":
+        """The prompt without its `guide`."""
+        if not (self.guide and self.messages and self.messages[0]["content"].endswith(self.guide)):
+            return self
+        system, *others = self.messages
+        own = system["content"].removesuffix(self.guide).removesuffix("\n")
+        return replace(self, messages=[{**system, "content": own}, *others] if own else others, guide="")
 
 
 @dataclass(frozen=True)
@@ -84,13 +112,19 @@ class Reply:
     """What the policy wrote in one turn. `tokens` counts policy tokens; `cut` means a limit ended it early.
 
     Where the chat template opens a thinking block, `text` begins with that tag. `context` counts the tokens before the
-    reply, and is not stored.
+    reply, and `format` is the `Format` in which the template has calls written. Those two are not stored.
     """
 
     text: str
     tokens: int = 0
     cut: bool = False
     context: int = field(default=0, compare=False, repr=False, metadata={"stored": False})
+    format: Any = field(default=None, compare=False, repr=False, metadata={"stored": False})
+
+
+CallError = Literal[
+    "malformed", "unknown_tool", "bad_arguments", "raised", "timeout", "crashed", "unanswered", "unavailable"
+]
 
 
 @dataclass(frozen=True)
@@ -100,9 +134,7 @@ class Call:
     name: str
     args: Mapping[str, Any]
     result: str
-    error: (
-        Literal["malformed", "unknown_tool", "bad_arguments", "raised", "timeout", "crashed", "unanswered"] | None
-    ) = None
+    error: CallError | None = None
     traceback: str | None = field(default=None, compare=False, repr=False, metadata={"stored": False})
 
 
@@ -116,6 +148,7 @@ class Step:
         state: Names the situation that the next turn faces, where different histories can reach the same one.
         if_unread: Replaces `rewards` if the episode runs out of turns or context before the policy reads `messages`.
         prompt: Opens the next turn in place of `messages`, with its own stops and tools, even after a cut reply.
+        end: Ends the episode for this reason. After "error", its `Outcome` says what went wrong.
     """
 
     messages: Sequence[Message] = ()
@@ -125,6 +158,13 @@ class Step:
     state: str | None = None
     if_unread: Rewards | None = None
     prompt: Prompt | None = None
+    end: End | None = None
+
+    def ending(self, reply: Reply) -> End | None:
+        """Why the episode ends with this response to a reply, if it does."""
+        if self.end is None and self.prompt is None and (reply.cut or not self.messages):
+            return "length" if reply.cut else "done"
+        return self.end
 
     def next_prompt(self, last: Prompt, turn: int) -> Prompt:
         """What opens the turn after the one that this step answers, which had the prompt `last`."""
@@ -136,8 +176,9 @@ class Outcome:
     """How an episode did. Rewards are trained on; metrics, such as `exact_match`, are only logged.
 
     `answer` is the policy's final answer, for rewards that compare the episodes of a group. A metric that is None is
-    left out of its mean. `error` says why a reward was not scored, and makes the episode invalid. `steps` replace the
-    calls and rewards of all the turns, for an environment that knows them only at the end.
+    left out of its mean. `steps` replace the calls and rewards of all the turns, for an environment that knows them
+    only at the end. `error` says why the episode has no score. It is then left out, or ranks last if the `fault` is
+    the policy's.
     """
 
     rewards: Rewards = field(default_factory=dict)
@@ -145,13 +186,18 @@ class Outcome:
     answer: str | None = None
     error: str | None = None
     steps: Sequence[Step] | None = None
+    fault: Whose = "world"
 
 
 class Env(abc.ABC):
     """One episode's world. It is made on a thread of its own, where its methods run too, and they may block.
 
-    An exception ends the episode as invalid, except `Unavailable` and `CannotFork`, which stop the run.
+    An exception ends the episode, and `envs.faults` says whose fault it is. `Unavailable` and `CannotFork` stop
+    the run.
     """
+
+    waits_for_others = False
+    """Whether it may wait for another episode's turn, as agents that share a lock do."""
 
     @abc.abstractmethod
     def reset(self) -> Prompt:
@@ -210,9 +256,11 @@ class Suite:
     Attributes:
         env: Makes the `Env` of one episode, or the `Game` of one play.
         demonstrate: Gives an example for the supervised warm-up.
+        metric: The metric or reward that means success, if it is not the outcome reward. See `eval.metric`.
     """
 
     train: Sequence[Task]
     eval: Sequence[Task]
     env: Callable[[Task], Any]
     demonstrate: Callable[[Task, Random], Demonstration] | None = None
+    metric: str | None = None

@@ -5,18 +5,14 @@
 
 import inspect
 import json
-import re
-import string
-import unicodedata
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import regex
-
 from envs.formats import Format
+from envs.matching import contains, holds, normalize, squad_normalize
 from envs.maths import math_equal
-from envs.protocol import Reward, Transcript, Turn, texts
+from envs.protocol import Reward, Task, Transcript, Turn, texts
 
 __all__ = [
     "answer_present",
@@ -27,6 +23,7 @@ __all__ = [
     "normalize",
     "paper_rewards",
     "retrieval_hit",
+    "squad_match",
     "tags_once",
     "tool_ran",
     "tool_use",
@@ -34,39 +31,15 @@ __all__ = [
     "well_formed",
 ]
 
-# Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words, so each character counts as a word.
-_UNSPACED = "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff])"
-
-# Punctuation and symbols part words, except within a number such as 3.5 or 1,000 and within "don't".
-_BREAK = regex.compile(r"(?!(?<=\d)\.\d|(?<=\b\d{1,3}),\d{3}(?!\d)|(?<=n)['\u2019]t\b)[\p{P}\p{S}\p{No}]")
-_JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt])+")
-
-
-def normalize(text: str) -> str:
-    """SQuAD's normal form (no case, punctuation or articles), extended to Unicode. A bare "A" or "?" is kept."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    bare = "".join(c for c in text if c not in string.punctuation and unicodedata.category(c)[0] != "P")
-    words = re.sub(_UNSPACED, r" \1 ", re.sub(r"\b(a|an|the)\b", " ", bare)).split()
-    return " ".join(words or bare.split() or text.split())
-
-
-def contains(text: str, answers: Iterable[str]) -> bool:
-    """Whether any of the answers is in the text as whole words, whether punctuation is read as nothing or as a space.
-
-    So "US" is found in "the U.S.", and "Paris" in "Paris/France".
-    """
-    readings = _readings(text)
-    return any(
-        wanted.strip() and wanted in reading
-        for answer in answers
-        for wanted, reading in zip(_readings(answer), readings, strict=True)
-    )
-
 
 def exact_match(transcript: Transcript) -> float:
-    """1 if the final answer is an accepted one."""
-    answer = normalize(transcript.answer or "")
-    return float(bool(answer) and answer in map(normalize, transcript.task.answers))
+    """1 if the final answer is an accepted one, whatever its case, first article or a sentence's punctuation."""
+    return _matches(transcript, normalize)
+
+
+def squad_match(transcript: Transcript) -> float:
+    """SQuAD's exact match, which its kin report too. It drops all punctuation, so that "3.5" is "35"."""
+    return _matches(transcript, squad_normalize)
 
 
 def answer_present(transcript: Transcript) -> float:
@@ -112,12 +85,12 @@ def weighted(weight: float, reward: Reward) -> Reward:
     return partial(_weighted, weight, reward)
 
 
-def paper_rewards(format: Format) -> tuple[dict[str, Reward], dict[str, Reward]]:
-    """The turn rewards and the outcome rewards of arXiv 2505.11821, with its weights."""
+def paper_rewards(format: Format, match: Reward = exact_match) -> tuple[dict[str, Reward], dict[str, Reward]]:
+    """The turn rewards and the outcome rewards of arXiv 2505.11821, with its weights. `match` keeps its name."""
     turn = {"tool_ran": weighted(0.2, tool_ran), "evidence_found": weighted(0.5, evidence_found)}
     outcome = {
         "answer_present": weighted(0.5, answer_present),
-        "exact_match": exact_match,
+        match.__name__: match,
         "well_formed": weighted(0.2, partial(well_formed, format=format)),
         "tags_once": weighted(0.2, partial(tags_once, format=format)),
     }
@@ -145,6 +118,13 @@ def no_action(transcript: Transcript) -> float:
     return float(sum(not turn.calls and turn.answer is None for turn in transcript.turns))
 
 
+def with_usual_metrics(task: Task, metrics: Mapping[str, Reward] | None) -> dict[str, Reward]:
+    """An environment's metrics. A task with accepted answers has `exact_match`, unless there are others."""
+    if metrics is None:
+        metrics = {"exact_match": exact_match} if task.answers else {}
+    return {"tool_use": tool_use, **metrics}
+
+
 def rescaled(value: Any, factor: float) -> Any:
     """A reward's value times a factor. What is not scored stays so, and so does what must be awaited."""
 
@@ -160,13 +140,9 @@ def _weighted(weight: float, reward: Reward, transcript: Transcript) -> float | 
     return rescaled(reward(transcript), weight)
 
 
-@lru_cache(maxsize=4096)  # Each turn's `evidence_found` may read all earlier results again.
-def _readings(text: str) -> tuple[str, str]:
-    """The normal form, and the words that punctuation parts, each between spaces. The A of "A&M" is no article."""
-    unescaped = _JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
-    parted = _BREAK.sub(" ", re.sub(r"(?i)(?<!\S)(a|an|the)\s", " ", unescaped))
-    words = re.sub(_UNSPACED, r" \1 ", unicodedata.normalize("NFKC", parted).casefold()).split()
-    return f" {normalize(text)} ", f" {' '.join(words)} "
+def _matches(transcript: Transcript, form: Callable[[str], str]) -> float:
+    answer = form(transcript.answer or "")
+    return float(bool(answer) and answer in map(form, transcript.task.answers))
 
 
 def _ran(turns: Sequence[Turn]) -> bool:
@@ -179,7 +155,7 @@ def _evidence(transcript: Transcript) -> list[Sequence[str]]:
 
 def _found(turns: Sequence[Turn], piece: Sequence[str]) -> bool:
     # An error message can echo the policy's own words, so it is never evidence.
-    return any(contains(call.result, piece) for turn in turns for call in turn.calls if not call.error)
+    return any(holds(call.result, piece) for turn in turns for call in turn.calls if not call.error)
 
 
 def _mean_over_turns(score: Callable[[str, Sequence[str]], float], transcript: Transcript, format: Format) -> float:

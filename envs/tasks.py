@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-from envs.data.chats import read_message
-from envs.data.rows import Table, nested, pick, read_rows
+from envs.data.chats import messages_of
+from envs.data.rows import Table, fold, nested, pick, read_rows
 from envs.data.tfds import tfds_rows
-from envs.protocol import EARLIER, Task
+from envs.protocol import EARLIER, Message, Task, texts
 
 __all__ = ["load_passages", "load_tasks", "tfds_tasks"]
 
@@ -39,6 +39,7 @@ def load_tasks(
         info: Further columns to keep in `Task.info`.
     """
     name = os.path.basename(path).partition(".")[0] if isinstance(path, str | os.PathLike) else "task"
+    info = texts(info)
     columns = [column for column in (question, answers, id, *info) if column]
     tasks: dict[str, Task] = {}
     for place, row in read_rows(path, columns, encoding):
@@ -83,26 +84,22 @@ def load_passages(
             yield from (prefix + " ".join(parts[start : start + size]) for start in range(0, len(parts), size))
 
 
-def _prompt(value: Any, column: str, place: str) -> tuple[str, list[dict[str, Any]]]:
+def _prompt(value: Any, column: str, place: str) -> tuple[str, list[Message]]:
     """A question, and the messages before it."""
     chat = nested(value)
     if not (isinstance(chat, list) and chat and all(isinstance(message, dict) for message in chat)):
         if isinstance(chat, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", chat, re.IGNORECASE):
             raise ValueError(f"{place}: {column!r} begins like a list of messages, but is not valid JSON.")
         return _text(value, column, place), []
-    if isinstance(value, str) and not any("role" in map(str.lower, map(str, message)) for message in chat):
+    if isinstance(value, str) and not any({"role", "from"} & set(map(fold, message)) for message in chat):
         return _text(value, column, place), []  # A question may be some other JSON.
-    *earlier, last = (_message(message, f"{place}, in {column!r},") for message in chat)
+    *earlier, last = messages_of(chat, column, place)
     if last["role"] != "user":
         raise ValueError(
             f"{place}: {column!r} ends with a message of the {last['role']}; expected the user's question."
         )
-    return _text(last["content"], column, place), [m for m in earlier if m["role"] != "system" or m["content"]]
-
-
-def _message(message: dict[str, Any], place: str) -> dict[str, Any]:
-    found = read_message(message, place)
-    return found | {"content": "" if _blank(found["content"]) else _text(found["content"], "content", place)}
+    history = [{**message, "content": _cleaned(message["content"])} for message in earlier]
+    return _text(last["content"], column, place), [m for m in history if m["role"] != "system" or m["content"]]
 
 
 def _answers(value: Any, column: str, place: str) -> tuple[str, ...]:
@@ -127,4 +124,8 @@ def _text(value: Any, column: str, place: str) -> str:
         raise ValueError(f"{place}: {column!r} is {value!r:.60}; expected text or a number.")
     if isinstance(value, float):  # A data frame turns 1969 into 1969.0, which no reply would match.
         return f"{Decimal(str(value)).normalize():f}"
-    return str(value).replace("\xa0", " ").strip().encode(errors="replace").decode()
+    return _cleaned(str(value))
+
+
+def _cleaned(text: str) -> str:
+    return text.replace("\xa0", " ").strip().encode(errors="replace").decode()

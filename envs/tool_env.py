@@ -8,6 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from envs.chat.messages import read_chat
+from envs.chat.spelling import spell_out
+from envs.faults import Fault, failed, gravest
 from envs.formats import Format, Terse
 from envs.paying import costs_only, pay, warn_once
 from envs.protocol import (
@@ -27,7 +30,8 @@ from envs.protocol import (
     Transcript,
     Turn,
 )
-from envs.rewards import exact_match, no_action, repeated_calls, tool_use
+from envs.rewards import no_action, repeated_calls, with_usual_metrics
+from envs.runtime.blame import printable
 from envs.runtime.deadline import within
 from envs.tools import FAULTS, as_tool, shown
 
@@ -41,14 +45,14 @@ class ToolEnv(Env):
         tools: Functions or coroutine functions. The policy sees their names, docstrings and signatures.
         turn_rewards: Paid after every turn, from the transcript so far.
         outcome_rewards: Paid once, from the whole transcript.
-        metrics: Only logged; `exact_match` and `tool_use` by default. `repeated_calls` and `no_action` are added.
+        metrics: Only logged; `exact_match` by default. `tool_use`, `repeated_calls` and `no_action` are added.
         max_calls: How many calls of one turn are run, in order.
         timeout: Seconds for each call and each reward.
         stateless: Promises that the tools remember nothing, so that a fork is a copy.
         compact: Asked after each turn that goes on. Messages that it returns replace all that follows the opening
             prompt; those of role `tool` are wrapped as `format` wraps results.
         pay_unread: Whether a turn is paid for calls whose results the policy never reads, because the episode is out
-            of turns or context. If not, that turn keeps only its costs.
+            of turns or context. Set it for tools that act. If they only inform, never answering would pay.
     """
 
     def __init__(
@@ -65,7 +69,7 @@ class ToolEnv(Env):
         timeout: float = 30.0,
         stateless: bool = False,
         compact: Compact | None = None,
-        pay_unread: bool = True,
+        pay_unread: bool = False,
     ) -> None:
         if max_calls < 1 or not timeout > 0:
             raise ValueError(f"max_calls={max_calls} and timeout={timeout} must both be positive.")
@@ -75,29 +79,30 @@ class ToolEnv(Env):
         self._schemas = [tool.schema for tool in self._tools.values()]
         self._prompt = _opening(task, format, system, self._schemas, max_calls)
         self._turn_rewards, self._outcome_rewards = turn_rewards or {}, outcome_rewards or {}
-        metrics = {"exact_match": exact_match, "tool_use": tool_use} if metrics is None else metrics
-        self._metrics = {"repeated_calls": repeated_calls, "no_action": no_action, **metrics}
+        self._metrics = {"repeated_calls": repeated_calls, "no_action": no_action, **with_usual_metrics(task, metrics)}
         self.format, self._max_calls, self._timeout = format, max_calls, timeout
         self._stateless, self._compact, self._pay_unread = stateless, compact, pay_unread
         self._transcript = Transcript(task, ())
-        self._unscored: str | None = None
+        self._fault: Fault | None = None
 
     def reset(self) -> Prompt:
-        self._transcript, self._unscored = replace(self._transcript, turns=()), None
+        self._transcript, self._fault = replace(self._transcript, turns=()), None
         return self._prompt
 
     def step(self, reply: Reply, clip: Clip) -> Step:
         turn = self.format.parse(reply, self._schemas)
         wanted = () if reply.cut or turn.answer is not None else turn.calls
-        done = [self._run(call) for call in wanted[: self._max_calls]]
-        if len(wanted) > self._max_calls:
-            done.append(Call("", {}, f"only {self._max_calls} of your {len(wanted)} calls ran.", "malformed"))
+        done = self._run_all(wanted)
         # The sampler counts what it clips. `within` keeps a repeated step from counting twice.
         calls = tuple(replace(call, result=within(math.inf, clip, shown(call))) for call in done)
         transcript = replace(self._transcript, turns=(*self._transcript.turns, Turn(reply, calls, turn.answer)))
-        rewards, unscored = pay(self._turn_rewards, transcript, self._timeout)
+        if done and done[-1].error == "unavailable":
+            outage = Fault("world", f"The tool {done[-1].name!r} is unavailable. {printable(done[-1].result, 500)}")
+            self._transcript, self._fault = transcript, gravest(self._fault, outage)
+            return Step(calls=calls, end="error")
+        rewards, fault = pay(self._turn_rewards, transcript, self._timeout)
         # Nothing has changed before here, so the step can be repeated after a call overruns.
-        self._transcript, self._unscored = transcript, self._unscored or unscored
+        self._transcript, self._fault = transcript, gravest(self._fault, fault)
         if not calls:
             return Step(rewards=rewards)
         costs = None if self._pay_unread else costs_only(rewards)
@@ -110,11 +115,13 @@ class ToolEnv(Env):
         return Step(self.format.observe([call.result for call in calls]), calls, rewards, if_unread=costs)
 
     def score(self, end: End) -> Outcome:
+        if any(call.error == "unavailable" for turn in self._transcript.turns for call in turn.calls):
+            return failed(self._fault, Outcome())
         transcript = replace(self._transcript, end=end)
         measured, _ = pay(self._metrics, transcript, self._timeout)
         metrics = {name: value for name, value in measured.items() if value is not None}
-        rewards, unscored = pay(self._outcome_rewards, transcript, self._timeout)
-        return Outcome(rewards, metrics, transcript.answer, self._unscored or unscored)
+        rewards, fault = pay(self._outcome_rewards, transcript, self._timeout)
+        return failed(gravest(self._fault, fault), Outcome(rewards, metrics, transcript.answer))
 
     def fork(self) -> "ToolEnv":
         if not self._stateless:
@@ -124,13 +131,24 @@ class ToolEnv(Env):
             )
         return copy.copy(self)
 
+    def _run_all(self, wanted: Sequence[Call]) -> list[Call]:
+        """A turn's calls with their results, up to the first that the world fails."""
+        done = []
+        for call in wanted[: self._max_calls]:
+            done.append(self._run(call))
+            if done[-1].error == "unavailable":
+                return done
+        if len(wanted) > self._max_calls:
+            done.append(Call("", {}, f"only {self._max_calls} of your {len(wanted)} calls ran.", "malformed"))
+        return done
+
     def _run(self, call: Call) -> Call:
         if call.error:
             return call
         if call.name not in self._tools:
             known = ", ".join(self._tools) or "none"
             return replace(call, result=f"unknown tool. The tools are: {known}.", error="unknown_tool")
-        call = self._tools[call.name].run(call, self._timeout)
+        call = self._tools[call.name].run(call, self._timeout, self._stateless)
         if call.error in FAULTS:
             warn_once(f"The tool {call.name!r} failed", call.result, self._transcript.task)
         return call
@@ -138,12 +156,11 @@ class ToolEnv(Env):
 
 def _opening(task: Task, format: Format, system: str, schemas: Sequence[Mapping], max_calls: int) -> Prompt:
     """The format's prompt. A task's own system message follows the environment's, and its other messages both."""
-    earlier = task.info.get(EARLIER, ())
+    earlier = read_chat(task.info.get(EARLIER, ()), f"Task {task.id!r}")
     systems = [system, *(message["content"] for message in earlier if message["role"] == "system")]
     prompt = format.prompt("\n\n".join(filter(None, systems)), task.question, schemas, max_calls)
-    if not (chat := [message for message in earlier if message["role"] != "system"]):
-        return prompt
-    return replace(prompt, messages=[*prompt.messages[:-1], *chat, prompt.messages[-1]])
+    chat = spell_out(format, [message for message in earlier if message["role"] != "system"])
+    return replace(prompt, messages=[*prompt.messages[:-1], *chat, prompt.messages[-1]], format=format)
 
 
 def keep_last(turns: int, every: int) -> Compact:

@@ -1,4 +1,4 @@
-"""Turns a Python function into a tool: its schema, the check of its arguments, and a call that never raises."""
+"""Turns a Python function into a tool: its schema, the check of its arguments, and a call whose errors are results."""
 
 import functools
 import inspect
@@ -11,12 +11,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired
 
-from envs.protocol import Call
+from envs.faults import Overran, is_outage, retried
+from envs.masking import keys_of, masked, masked_error, secrets_of
+from envs.protocol import Call, CallError, Refused
+from envs.runtime.blame import LONGEST, printable, summary
 from envs.runtime.deadline import within
 
 MAX_ERROR_CHARS = 300
-FAULTS = ("raised", "timeout", "crashed")
-"""The errors of a call that are the tool's own, and not the policy's."""
+FAULTS = ("raised", "timeout", "crashed", "unavailable")
+"""The errors of a call that arose in the tool, and not in how the call was written."""
+_CALLERS = "envs", "envs.runtime", "tenacity", "concurrent.futures"
 
 
 @dataclass(frozen=True)
@@ -27,20 +31,31 @@ class Tool:
     schema: Mapping[str, Any]
     check: Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
-    def run(self, call: Call, timeout: float) -> Call:
-        """The call with its result, or with its error."""
+    def run(self, call: Call, timeout: float, stateless: bool = False) -> Call:
+        """The call with its result, or with its error. Neither holds a secret of the tool's."""
         try:
             args = self.check(call.args)
         except ValueError as error:
             return replace(call, result=str(error), error="bad_arguments")
+
+        def may_repeat(error: BaseException) -> bool:
+            """A call that timed out may still be running, and a tool with state would then act twice."""
+            return not isinstance(error, Refused) and (stateless or not isinstance(error, TimeoutError))
+
         try:
-            return replace(call, result=_text(within(timeout, functools.partial(self.fn, **args))))
-        except TimeoutError:
+            result = retried(functools.partial(within, timeout, functools.partial(self.fn, **args)), may_repeat)
+            return replace(call, result=masked(_text(result), keys_of(self.fn)))
+        except Refused:
+            raise
+        except Overran:
             return replace(call, result="the tool timed out.", error="timeout")
         except ChildProcessError:
             return replace(call, result="the tool crashed.", error="crashed")
         except Exception as error:
-            return replace(call, result=f"{type(error).__name__}: {error}", error="raised", traceback=_trace(error))
+            kind: CallError = "unavailable" if is_outage(error) else "raised"
+            secrets = secrets_of(self.fn)
+            message, trace = masked(summary(error), secrets), masked(_trace(error), secrets)
+            return replace(call, result=message, error=kind, traceback=trace)
 
 
 def as_tool(fn: Callable[..., Any]) -> Tool:
@@ -119,9 +134,10 @@ def check_names(parameters: Mapping[str, Any], args: Mapping[str, Any]) -> Mappi
 def _trace(error: Exception) -> str:
     """An error's traceback, from where the tool begins."""
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == "envs":
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") in _CALLERS:
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    lines = traceback.format_exception(type(error), error, frames)
+    return "".join(printable(masked_error(line[:LONGEST], error), 500) for line in lines[-20:])
 
 
 def _text(result: Any) -> str:

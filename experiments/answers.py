@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from rl.success import SUCCESS
 from sampling.episode import Episode
 
 # A spreadsheet runs what begins like a formula, and rewrites what looks like a date, a time or another kind of number.
@@ -33,6 +34,7 @@ def answers_table(episodes: Sequence[Episode]) -> bytes:
 def _scores(episode: Episode) -> dict[str, float]:
     taken = ("id", "question", "prediction", "answers", "reward", "end", "error")
     metrics = {f"metrics/{name}" if name in taken else name: value for name, value in episode.metrics.items()}
+    metrics = {name: value for name, value in metrics.items() if not name.startswith(SUCCESS)}
     rewards = {f"rewards/{name}": value for name, value in episode.paid().items() if math.isfinite(value)}
     return metrics | rewards
 

@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 import jax
 from ml_collections import ConfigDict
 
+from envs.masking import masked_error
 from envs.protocol import CannotFork, Unavailable
-from envs.runtime.blame import users_line
+from envs.runtime.blame import printable, users_line
 from experiments.config import load_config
 from rl.run.faults import may_heal
 from rl.run.workdir import is_remote, locate
@@ -61,7 +62,10 @@ def join_hosts(flags: argparse.Namespace) -> None:
         # That service would swallow a SIGTERM that arrives before the run has anything to save.
         jax.config.update("jax_enable_preemption_service", False)
         detection = "deactivate" if flags.coordinator else None
-        jax.distributed.initialize(*by_hand, cluster_detection_method=detection, heartbeat_timeout_seconds=60)
+        try:
+            jax.distributed.initialize(*by_hand, cluster_detection_method=detection, heartbeat_timeout_seconds=60)
+        except RuntimeError as error:  # Such as a host that has not started yet.
+            raise ConnectionError(f"The hosts did not meet: {error}") from error
 
 
 def use_compilation_cache(workdir: str | os.PathLike | None = None) -> None:
@@ -101,13 +105,13 @@ def run(main: Callable[[], None]) -> NoReturn:
         status = 128 + (stop.args[0] if stop.args else signal.SIGINT)
     except (ValueError, CannotFork, ImportError, OSError, Unavailable, FloatingPointError) as error:
         if os.environ.get("TURNCREDIT_TRACEBACK"):
-            traceback.print_exc()
-        print(f"error: {error}{users_line(error)}", file=sys.stderr)
+            _print_error(traceback.format_exc(), error)
+        _print_error(f"error: {str(error)[:8000]}{users_line(error)}", error)
         wrong_path = isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError)
         is_fault = isinstance(error, Unavailable | FloatingPointError | OSError) and not wrong_path
         status = _status(error, 1 if is_fault else 2)
     except Exception as error:
-        traceback.print_exc()
+        _print_error(traceback.format_exc(), error)
         status = _status(error, 1)
     if status and jax.distributed.is_initialized():
         sys.stdout.flush()
@@ -117,6 +121,10 @@ def run(main: Callable[[], None]) -> NoReturn:
         leaving.join(10)
         os._exit(status)
     sys.exit(status)
+
+
+def _print_error(text: str, error: Exception) -> None:
+    print(printable(masked_error(text[-50_000:], error), 50_000), file=sys.stderr)
 
 
 def _status(error: Exception, otherwise: int) -> int:

@@ -3,11 +3,11 @@
 import argparse
 import functools
 import gc
+import itertools
 import json
-import operator
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,10 @@ from experiments.arms import read_arms
 from experiments.config import to_settings
 from experiments.report import scores
 from experiments.stored_config import contrast, differences, settled, to_json
-from rl.run.metrics import kind
-from rl.run.workdir import FORMAT, Writer, check_format, load_metrics, locate, replace
+from rl.run.metrics import kind, measure_of
+from rl.run.migration import kept_defaults
+from rl.run.workdir import FORMAT, Writer, check_format, load_metrics, locate, replace, set_aside
+from rl.settings import AUTO
 from rl.start import check_needs
 
 __all__ = ["compare", "redraw"]
@@ -71,10 +73,10 @@ def compare(
     if len({name.lower() for name in folders.values()} - {"", "warmup"}) < len(folders):
         raise ValueError(f"The labels {list(folders)} must make distinct folder names, and 'warmup' is taken.")
 
-    keys_of = {label: run.get("keys") or () for (label, _), run in results.items()}
-    keys_of |= {label: arm for label, arm in credits.items() if isinstance(arm, Mapping)}
-    for shared in ("warmup.steps", "model.dtype"):
-        config = _as_stored(shared, config, root, keys_of)
+    keys_of = {label: run.get("keys") for (label, _), run in results.items()}
+    keys_of |= {label: list(arm) if isinstance(arm, Mapping) else ["credit"] for label, arm in credits.items()}
+    config = _as_stored(config, root, {_folder(label): keys for label, keys in keys_of.items()})
+    before = dict(results)
     first = to_settings(config).seed
     plan = [
         _plan(config, label, arm, seed, root) for seed in range(first, first + seeds) for label, arm in credits.items()
@@ -97,7 +99,9 @@ def compare(
         if _finished(run):
             continue
         shares = run.config.warmup.steps and all(map(AFTER_WARMUP.fullmatch, run.keys))
-        if shares and not load_metrics(run.path):
+        if run.config.sampling.staleness and "batch.tasks" in run.keys:  # It sizes a checkpoint's groups in flight.
+            shares = False
+        if shares and not load_metrics(run.path) and not runs.last_step(run.path):
             _branch(starts[run.config.seed], run)
         _train(run)
         if shares and run.config.steps and (copied := run.path / "checkpoints" / "0").exists():
@@ -105,21 +109,26 @@ def compare(
     for run in plan:
         seed = run.config.seed
         results[run.label, seed] = {"label": run.label, "seed": seed, "keys": run.keys, **_figures(run)}
+    if any(results.get(key, {}).get("curves") != run["curves"] for key, run in before.items()):
+        set_aside(root, "results", {"results.json": (root / "results.json").read_bytes()})
     lines = ",\n".join(json.dumps(run, separators=(",", ":")) for run in results.values())
     replace(root / "results.json", f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n'.encode())
     return redraw(root, score=score, target=target)
 
 
-def _as_stored(key: str, config: ConfigDict, root: epath.Path, keys_of: Mapping[str, Collection[str]]) -> ConfigDict:
-    """New arms and seeds have a key as the stored ones had it, even where its default is now another."""
-    settings = to_settings(config)
-    chose_its_own = {_folder(label) for label, keys in keys_of.items() if key in keys}
-    for earlier in root.glob("seed-*/*"):
-        shares = earlier.is_dir() and earlier.name not in chose_its_own and key not in earlier.name
-        if shares and (stored := runs.stored_config(earlier)):
-            settings = settled(settings, stored)
-    value = operator.attrgetter(key)(settings)
-    return changed(config, {key: int(value) if isinstance(value, int) else value})
+def _as_stored(config: ConfigDict, root: epath.Path, keys_of: Mapping[str, Sequence[str] | None]) -> ConfigDict:
+    """New arms and seeds have each key as the stored ones had it, even where its default is now another.
+
+    `keys_of` has, by folder, the keys that an arm sets itself, if those are known.
+    """
+    settings, shared = to_settings(config), dict[str, Any]()
+    for earlier in (path for path in root.glob("seed-*/*") if path.is_dir()):
+        if stored := runs.stored_config(earlier):
+            kept = kept_defaults(settings, stored)
+            kept |= {"model.dtype": stored["model"]["dtype"]} if settings.model.dtype == AUTO else {}
+            own = keys_of.get(earlier.name) or ["credit"]
+            shared |= {key: value for key, value in kept.items() if key not in own and key not in earlier.name}
+    return changed(config, {key: value for key, value in shared.items() if not key.startswith("loss.clip_")})
 
 
 def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) -> _Run:
@@ -128,10 +137,12 @@ def _plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path)
         raise ValueError(f"The arm {label!r} sets seed, which all arms share: set it in the config.")
     own = changed(config, {**keys, "seed": seed})
     settings = to_settings(own)
-    # A new seed has the clip of its arm's stored ones, even where the default is now another.
+    # A new seed has the defaults of its arm's stored ones.
     for sibling in sorted(root.glob(f"seed-*/{_folder(label)}"))[:1]:
-        loss = settled(settings, runs.stored_config(sibling)).loss
-        own = changed(own, {"loss.clip_low": loss.clip_low, "loss.clip_high": loss.clip_high})
+        kept = kept_defaults(settings, runs.stored_config(sibling))
+        if clash := sorted(kept.keys() & keys.keys()):
+            raise ValueError(f"{sibling} was trained with {clash[0]}={kept[clash[0]]!r}. Choose a new --workdir.")
+        own = changed(own, kept)
     return _Run(label, list(keys), own, root / f"seed-{seed}" / _folder(label), own_code.fingerprints(settings))
 
 
@@ -171,6 +182,8 @@ def _check(run: _Run) -> None:
         check_needs(settings)
     except ValueError as error:
         raise ValueError(f"The arm {run.label!r}: {error} In --credits, an arm's keys are NAME:KEY=VALUE.") from None
+    if not _finished(run):
+        runs.check_whole(run.path)
     runs.check_same(run.path, settings)
     if "steps" in rate_changes.find(runs.stored_config(run.path), settings):
         raise ValueError(f"The schedule of {run.path} spans other steps, so it cannot go on. Choose a new --workdir.")
@@ -200,7 +213,7 @@ def _check_comparable(earlier: _Run, keys: Sequence[str] | None) -> None:
 def _check_code(run: _Run, ignored: Set[str] = frozenset()) -> None:
     """Refuses results that other code of the user's had a hand in."""
     rows = load_metrics(run.path)
-    keys = {key for version in own_code.history(run.path) for key in own_code.changed(version["hashes"], run.prints)}
+    keys = {key for version in own_code.comparable(run.path) for key in own_code.changed(version["hashes"], run.prints)}
     if not any(row["step"] for row in rows):
         keys -= own_code.AFTER_WARMUP
     if rows and (found := sorted(keys - ignored)):
@@ -230,7 +243,7 @@ def _branch(start: _Run, run: _Run) -> None:
     with (writer := Writer(run.path)).held():
         writer.begin(to_json(settled(to_settings(run.config), dated)))
         own_code.record(run.path, run.prints, None)
-        for name in ("checkpoints", "episodes", "tasks.json"):
+        for name in ("checkpoints", "episodes", "tasks.json", "base.json"):
             _copy(start.path / name, run.path / name)
         # Last, since a run with no rows is branched again.
         replace(run.path / "metrics.jsonl", (start.path / "metrics.jsonl").read_bytes())
@@ -250,10 +263,15 @@ def _figures(run: _Run) -> dict[str, Any]:
     if not _finished(run):
         raise ValueError(f"{run.path} has no evaluation at step {run.config.steps}. The suite needs held-out tasks.")
     batch = to_settings(run.config).batch
+    trained = [row for row in rows if kind(row) == "train"]
+    sampled = itertools.accumulate((int(row.get("episodes", batch.tasks * batch.group)) for row in trained), initial=0)
+    held_out = [key.partition("/")[2] for row in rows if kind(row) == "eval" for key in row]
+    names = [*scores(rows), *dict.fromkeys(name for name in held_out if name.startswith("rewards/"))]
     return {
-        "episodes_a_step": batch.tasks * batch.group,
+        "measure": measure_of(key for row in rows if kind(row) == "eval" for key in row),
+        "episodes": list(zip([0, *(row["step"] for row in trained)], sampled, strict=True)),
         "tokens": int(sum(row.get("tokens/decode", 0) for row in rows)),
-        "curves": summary.curves(rows, [prefix + name for prefix in ("", *summary.SPLITS) for name in scores(rows)]),
+        "curves": summary.curves(rows, [prefix + name for prefix in ("", *summary.SPLITS) for name in names]),
     }
 
 
@@ -261,7 +279,7 @@ def redraw(workdir: str | os.PathLike, *, score: str | None = None, target: floa
     """Writes a comparison's tables and plots from its `results.json` alone, and returns the Markdown.
 
     Args:
-        score: The held-out metric on which arms are compared seed by seed. By default it is exact match, or the reward.
+        score: The held-out metric on which arms are compared seed by seed. By default it is that of `eval.metric`.
         target: The score at which a seed counts as solved.
     """
     path = locate(workdir) / "results.json"
@@ -272,13 +290,13 @@ def redraw(workdir: str | os.PathLike, *, score: str | None = None, target: floa
     keys = list(dict.fromkeys(key for run in stored for key in run["curves"]))
     if not keys:
         raise ValueError(f"{path} holds no results.")
-    table, figure = summary.table(arms, keys), summary.plot(arms, keys)
+    table, figure = summary.table(arms, keys), summary.plot(arms, [key for key in keys if "rewards/" not in key])
     files = {
         "runs.csv": paired.runs_csv(stored, keys),
         "curves.png": summary.png(figure),
         "curves.pdf": summary.pdf(figure),
     }
-    if key := paired.choose_score(keys, score):
+    if key := paired.choose_score(stored, keys, score):
         table = f"{paired.table(arms, key, target)}\n{table}"
         files["arms.csv"] = paired.arms_csv(arms, key, target)
     for name, data in (files | {"results.md": table.encode()}).items():
@@ -301,7 +319,7 @@ def main() -> None:
         help="try each value of a config key, with the config's credit unless --credits is given; may be repeated",
     )
     parser.add_argument("--seeds", type=int, default=3, help="how many, from config.seed on")
-    parser.add_argument("--score", help="the held-out metric to compare by seed; by default exact_match, or reward")
+    parser.add_argument("--score", help="the held-out metric or reward to compare by seed; by default, eval.metric")
     parser.add_argument("--target", type=float, default=paired.TARGET, help="the score at which a seed is solved")
     parser.add_argument("--redraw", action="store_true", help="only draw the table and curves, from results.json")
     flags, config = cli.parse(parser)

@@ -7,6 +7,7 @@ import inspect
 import os
 import pkgutil
 import runpy
+import sys
 import traceback
 import types
 import typing
@@ -17,6 +18,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from envs.runtime.blame import summary
 from experiments import configs
 from rl.settings import Settings
 
@@ -43,12 +45,14 @@ def load_config(name: str, overrides: Iterable[tuple[str, str]] = ()) -> ConfigD
     path = Path(configs.__file__).with_name(f"{name}.py") if name in known else Path(name).expanduser()
     if not path.is_file():
         raise ValueError(f"--config={name} is neither a file nor one of {', '.join(known)}.")
+    if name not in known and (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.insert(0, folder)  # As for a script. Its functions may import later, so the folder stays.
     try:
         module = f"{configs.__name__}.{name}" if name in known else path.stem
         config = runpy.run_path(str(path), run_name=module)["get_config"]()
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        raise ValueError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
+        raise ValueError(f"{path}{f', line {lines[-1]}' if lines else ''}: {summary(error)}") from None
     if not isinstance(config, ConfigDict):
         raise ValueError(f"{path}: get_config() returned {type(config).__name__}; expected a ConfigDict.")
     optional = {key for key, value in flatten_dict(default_config().to_dict(), sep=".").items() if value is None}
@@ -62,7 +66,7 @@ def load_config(name: str, overrides: Iterable[tuple[str, str]] = ()) -> ConfigD
                 section = section[parent]
                 if not isinstance(section, ConfigDict):
                     raise ValueError(f"--config.{key} is not a key: {parent} has no keys of its own.")
-            is_text = isinstance(section.get(last), str) or last in ("path", "init")
+            is_text = isinstance(section.get(last), str) or last in ("path", "init", "revision", "metric")
             unsets = text.lower() == "none" and key in optional
             section[last] = text if is_text and not unsets else _literal(text)
     return config

@@ -3,26 +3,53 @@
 import argparse
 import logging
 import sys
+from collections.abc import Mapping, Sequence
 
 from etils import epath
 
+from envs.protocol import Unavailable
 from experiments import cli, runs
 from experiments.answers import answers_table
 from experiments.config import to_settings
+from experiments.stored_config import to_json
 from rl.evaluation import evaluate
 from rl.learned.scorer import load_scorers
-from rl.run.workdir import locate, replace
+from rl.run.alarms import Once
+from rl.run.workdir import Writer, locate, replace
+from rl.settings import Settings
 from rl.start import load_suite
+from sampling.episode import Episode
 from sampling.remote import Remote
 
 
-def _write(path: epath.Path, table: bytes) -> None:
+def _store(workdir: epath.Path, settings: Settings, step: int, row: Mapping, episodes: Sequence[Episode]) -> str:
+    """Keeps an evaluation in a new folder, which reads as a workdir does. Returns its name."""
+    name = str(step)
+    while (workdir / f"answers-{name}.csv").exists() or (workdir / "evaluations" / name).exists():
+        name = f"{step}-{int(name.partition('-')[2] or 1) + 1}"
+    writer = Writer(workdir / "evaluations" / name)
+    writer.begin(to_json(settings))
+    if episodes:
+        writer.add_episodes("eval", step, episodes)
+    writer.add_row({"step": step, **row})
+    print(f"Evaluation: {writer.path}", file=sys.stderr)
+    return name
+
+
+def _write(flags: argparse.Namespace, settings: Settings, step: int, row: Mapping, episodes: Sequence[Episode]) -> None:
     """The scores are worth printing even where nothing can be written, as in someone else's workdir."""
+    path = locate(flags.out) if flags.out else None
     try:
-        replace(path, table)
-        print(f"Answers: {path}", file=sys.stderr)
+        if flags.workdir:
+            name = _store(locate(flags.workdir), settings, step, row, episodes)
+            path = path or locate(flags.workdir) / f"answers-{name}.csv"
     except OSError as error:
-        logging.getLogger(__name__).warning("The answers were not written; choose another place with --out: %s", error)
+        logging.getLogger(__name__).warning(
+            "The evaluation was not stored. --out can name a place for its answers: %s", error
+        )
+    if path and episodes:
+        replace(path, answers_table(episodes))
+        print(f"Answers: {path}", file=sys.stderr)
 
 
 def main() -> None:
@@ -39,16 +66,17 @@ def main() -> None:
         step, settings = 0, to_settings(config)
         if settings.seats:
             raise ValueError("--base_url cannot play a game with `seats`. Call the server from a seat's function.")
-        server = Remote(flags.base_url, flags.model, flags.key_env, settings.sampling)
-        row, episodes = evaluate(settings, load_suite(settings), load_scorers(settings), step, server.play)
+        server = Remote(flags.base_url, flags.model, flags.key_env, settings.sampling, settings.template)
+        row, episodes = evaluate(settings, load_suite(settings), load_scorers(settings), step, server.play, Once())
     else:
         trainer, state = runs.load(config, flags.workdir)
-        step, (row, episodes) = state.step, trainer.evaluate(state)
+        settings, step = trainer.settings, state.step
+        row, episodes = trainer.evaluate(state)
     if not row:
         raise ValueError("Nothing to evaluate: the suite has no held-out tasks, or eval.tasks is 0.")
-    if episodes and (flags.out or flags.workdir):
-        path = locate(flags.out) if flags.out else locate(flags.workdir) / f"answers-{step}.csv"
-        _write(path, answers_table(episodes))
+    _write(flags, settings, step, row, episodes)
+    if all(value == 1 for name, value in row.items() if name.endswith("/failed")):
+        raise Unavailable("No episode could be scored. The warning above has the cause.")
     cli.print_json({"step": step, **row})
 
 

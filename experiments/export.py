@@ -1,16 +1,20 @@
 """Writes a run's newest checkpoint as a Hugging Face folder, with LoRA merged."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 import jax
 
-from experiments import cli
+from experiments import cli, generation
 from models import huggingface
 from rl.policy import make_body, open_model
+from rl.run import base
 from rl.run.weights import trained_weights
-from rl.run.workdir import load_config
+from rl.run.workdir import load_config, locate
 from rl.settings import Model, Settings
+from sampling.chat import Chat
+from sampling.settings import Sampling, Template
 
 
 def main() -> None:
@@ -21,11 +25,16 @@ def main() -> None:
     flags = parser.parse_args()
     if flags.out.exists() and any(flags.out.iterdir()):
         raise ValueError(f"--out={flags.out} is not empty.")
-    settings = Settings(model=Model(**load_config(flags.workdir)["model"]))
+    stored, workdir = load_config(flags.workdir), locate(flags.workdir)
+    settings = Settings(model=base.pinned(Model(**stored["model"]), workdir))
     files = open_model(settings.model)
     body = make_body(settings, files.config, len(files.tokenizer), jax.devices("cpu")[:1])
     step, weights = trained_weights(flags.workdir, files, body, flags.seat)
-    huggingface.export(files, weights, flags.out)
+    template, limits = Template(**stored["template"]), Sampling(**stored["sampling"])
+    chat = Chat(files.tokenizer, files.end_ids, template)
+    decoding = generation.generation_config(workdir, chat, limits, body.model.architecture.vocabulary)
+    files.tokenizer.chat_template = generation.chat_template(chat, template)
+    huggingface.export(dataclasses.replace(files, generation=decoding), weights, flags.out)
     print(f"Wrote step {step} to {flags.out}.")
 
 

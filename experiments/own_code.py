@@ -14,6 +14,8 @@ from rl.settings import Settings
 
 Prints = dict[str, str]
 """For each config key that leads to a user's code, a hash of all of that code."""
+METHOD = 2
+"""How the hashes are made. Those of another method say nothing of today's code."""
 AFTER_WARMUP = {"credit", "annotate", "group_rewards"}
 """Keys whose code has no effect before step 1."""
 
@@ -23,7 +25,7 @@ def fingerprints(settings: Settings) -> Prints:
     prints = {}
     for field in dataclasses.fields(settings):
         if field.name != "log" and (found := facts(getattr(settings, field.name))):
-            prints[field.name] = hashlib.sha256(repr(found).encode(errors="replace")).hexdigest()[:12]
+            prints[field.name] = hashlib.sha256(found.encode(errors="replace")).hexdigest()[:12]
     for name, entry in entries(settings).items():  # Training a reward model further changes its calibration.
         if (path := locate(entry.path) / FOLDER / CALIBRATION).exists():
             prints[f"reward_models.{name}"] = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
@@ -39,6 +41,11 @@ def history(workdir: epath.Path) -> list[dict[str, Any]]:
     return stored["versions"]
 
 
+def comparable(workdir: epath.Path) -> list[dict[str, Any]]:
+    """The versions in `history` whose hashes were made as today's are."""
+    return [version for version in history(workdir) if version.get("method") == METHOD]
+
+
 def changed(before: Prints, after: Prints) -> list[str]:
     """The keys whose code differs."""
     return [key for key in before | after if before.get(key) != after.get(key)]
@@ -50,8 +57,9 @@ def record(workdir: epath.Path, prints: Prints, step: int | None) -> list[str]:
     for version in versions if step == 0 else ():
         used = {key: value for key, value in version["hashes"].items() if key not in AFTER_WARMUP}
         version["hashes"] = used | {key: value for key, value in prints.items() if key in AFTER_WARMUP}
-    keys = changed(versions[-1]["hashes"], prints) if versions else []
-    if keys or not versions:
-        versions.append({"step": step or 0, "changed": keys, "hashes": prints})
+    is_comparable = bool(versions) and versions[-1].get("method") == METHOD
+    keys = changed(versions[-1]["hashes"], prints) if is_comparable else []
+    if keys or not is_comparable:
+        versions.append({"step": step or 0, "changed": keys, "method": METHOD, "hashes": prints})
     replace(workdir / "code.json", json.dumps({"format": FORMAT, "versions": versions}, indent=2).encode())
     return keys

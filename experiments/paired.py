@@ -14,10 +14,13 @@ from experiments.summary import SPLITS, Arms, Run, cell, interval, markdown, t_m
 TARGET = 0.9
 
 
-def choose_score(keys: Sequence[str], score: str | None) -> str | None:
-    """The key of a held-out score, greedy if there is one. By default it is exact match, or else the reward."""
+def choose_score(runs: Sequence[Run], keys: Sequence[str], score: str | None) -> str | None:
+    """The key of a held-out score, greedy if there is one. By default it is the runs' measure of success."""
     held_out = [key for key in keys if key.startswith(tuple(SPLITS))]
-    wanted = (prefix + name for name in ([score] if score else ["exact_match", "reward"]) for prefix in ("", *SPLITS))
+    measures = dict.fromkeys([*(run["measure"] for run in runs if "measure" in run), "exact_match", "reward"])
+    names = [score, f"rewards/{score}"] if score else measures
+    wanted = [prefix + name for name in names for prefix in ("", *SPLITS)]
+    wanted.sort(key=lambda key: not all(key in run["curves"] for run in runs))
     found = next((key for key in wanted if key in held_out), None)
     if score and found is None:
         raise ValueError(f"--score={score} is not a held-out score of this comparison: {', '.join(held_out)}.")
@@ -32,9 +35,14 @@ def last(run: Run, key: str) -> float:
 
 
 def episodes_needed(run: Run, key: str, target: float) -> float:
-    """The episodes that a run had trained on at its first evaluation with this score. Infinite if it had none."""
+    """The episodes that a run had sampled at its first evaluation with this score. Infinite if it had none."""
     reached = (step for step, value in run["curves"].get(key, ()) if value is not None and value >= target)
-    return next(reached, math.inf) * run.get("episodes_a_step", math.nan)
+    return next((episodes_at(run, step) for step in reached), math.inf)
+
+
+def episodes_at(run: Run, step: int) -> float:
+    """All the episodes that a run had sampled for training by a step, forks and replaced groups included."""
+    return dict(run.get("episodes", ())).get(step, step * run.get("episodes_a_step", math.nan))
 
 
 def compared(arms: Arms, key: str, target: float) -> list[dict[str, Any]]:
@@ -97,7 +105,7 @@ def runs_csv(runs: Sequence[Run], keys: Sequence[str]) -> bytes:
     for run in runs:
         curves = [dict(run["curves"].get(key, ())) for key in keys]
         for step in sorted({step for curve in curves for step in curve}):
-            episodes = step * run.get("episodes_a_step", math.nan)
+            episodes = episodes_at(run, step)
             lines.append([run["label"], run["seed"], step, episodes, *(curve.get(step) for curve in curves)])
     return _csv(lines)
 

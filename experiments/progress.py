@@ -11,13 +11,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from envs.runtime.blame import printable
 from envs.tools import FAULTS
 from experiments.events import Events
-from rl.run.metrics import kind
+from rl.run.metrics import kind, measure_of
 from rl.settings import Settings
 from sampling.episode import Episode, Source
 
-SHOWN = ("reward", "exact_match", "tool_use", "retrieval_hit", "loss")
 STYLES = {Source.PROMPT: "dim", Source.POLICY: "bold green", Source.OBSERVATION: "cyan", Source.FORCED: "yellow"}
 
 
@@ -81,11 +81,17 @@ class Progress:
             table = Table("held-out tasks", *(f"step {row['step']}" for row in ends))
             for prefix, label in (("eval/", "greedy"), ("eval_sampled/", "sampled")):
                 for suite, part in _parts(ends[-1], prefix).items():
-                    for name in (name for name in SHOWN if any(part + name in row for row in ends)):
+                    for name in (name for name in _shown(ends[-1], prefix) if any(part + name in row for row in ends)):
                         table.add_row(f"{suite}{name}, {label}", *(_number(row, part, name) for row in ends))
                     if any(left_out := [int(row.get(f"{part}faults/invalid") or 0) for row in ends]):
                         table.add_row(f"{suite}episodes left out, {label}", *map(str, left_out))
             self.console.print(table)
+
+
+def _shown(row: Mapping[str, Any], prefix: str) -> list[str]:
+    """The task's own measure comes first, and an evaluation's widest pass@k is of that measure."""
+    passes = [key.removeprefix(prefix) for key in row if key.startswith(f"{prefix}pass@")]
+    return list(dict.fromkeys([measure_of(row), *passes[-1:], "reward", "tool_use", "retrieval_hit", "loss"]))
 
 
 def _parts(row: Mapping[str, Any], prefix: str) -> dict[str, str]:
@@ -105,9 +111,11 @@ def _number(row: Mapping[str, Any], prefix: str, name: str, digits: int = 3) -> 
 def _note(row: Mapping[str, float], prefix: str) -> str:
     notes = []
     for suite, part in _parts(row, prefix).items():
-        words = [f"{name} {_number(row, part, name, 2)}" for name in SHOWN if part + name in row]
+        words = [f"{name} {_number(row, part, name, 2)}" for name in _shown(row, prefix) if part + name in row]
         if left_out := row.get(f"{part}faults/invalid"):
             words.append(f"{left_out:.0f} left out")
+        if blamed := row.get(f"{part}faults/policy"):
+            words.append(f"{blamed:.0f} failed by the policy")
         if failed := sum(row.get(f"{part}faults/{fault}", 0) for fault in FAULTS):
             words.append(f"{failed:.0f} calls failed")
         notes.append(suite + "  ".join(words))
@@ -119,5 +127,5 @@ def _text(episode: Episode) -> Text:
     text = Text(f"An episode{whose} that earned {episode.reward():.2f}:\n", "italic")
     for segment in episode.segments[-1:]:
         for piece, source in list(zip(segment.text, segment.source, strict=True))[-400:]:
-            text.append("".join(c if c.isprintable() else repr(c)[1:-1] for c in piece), STYLES[Source(source)])
+            text.append(printable(piece, keep=""), STYLES[Source(source)])
     return text

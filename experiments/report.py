@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict
 from experiments import cli, own_code, rate_changes
 from experiments.viewer import render, view
 from rl.groups import by_group
-from rl.run.metrics import REPLACED, TRUE, kind
+from rl.run.metrics import REPLACED, TRUE, kind, measure_of
 from rl.run.workdir import episode_files, load_config, load_episodes, load_metrics, locate, replace
 from sampling.episode import Episode
 
@@ -24,7 +24,7 @@ __all__ = ["write_report"]
 
 Rows = Sequence[Mapping[str, Any]]
 
-PRESETS = ("grpo_or", "mt_grpo", "grpo_mr")
+PRESETS = ("grpo_or", "reward_to_go", "mt_grpo")
 """The first two that the run did not train with are shown beside its own advantages."""
 POINTS = 300
 """A longer curve is drawn as the means of this many stretches."""
@@ -44,6 +44,7 @@ HACKING = {
     "same_call": "share of calls also made, word for word, for another question",
     "blind_calls": "1 if the first call owes nothing to the question",
     "repeated_calls": "calls per episode that repeat one of its earlier calls",
+    "failed": "share of episodes that could not be played or scored",
     "malformed": "share of calls that are unreadable or fit no tool",
     "no_action": "turns per episode with neither a call nor an answer",
     "no_signal": "share of groups whose advantages are all 0",
@@ -66,7 +67,7 @@ def write_report(workdir: str | os.PathLike) -> epath.Path:
         steps=config["steps"],
         ends=evaluations[:1] + evaluations[1:][-1:],
         scores=_table_rows(evaluations),
-        code=own_code.history(path)[1:],
+        code=[version for version in own_code.history(path) if version["changed"]],
         rates=rate_changes.history(path),
         sections={title: found for title, panels in _sections(rows).items() if (found := list(filter(None, panels)))},
         views=list(_views(path, config["credit"])),
@@ -76,10 +77,13 @@ def write_report(workdir: str | os.PathLike) -> epath.Path:
 
 
 def scores(rows: Rows) -> list[str]:
-    """The held-out metrics that say how well the policy does, without their prefix: reward, then the suite's own."""
-    keys = (key.partition("/") for row in rows if kind(row) == "eval" for key in row)
-    names = dict.fromkeys(name for _, _, name in keys if re.fullmatch(r"(metrics/)?[^/]+", name))
-    return sorted((name for name in names if name not in NOT_SCORES), key=lambda name: name != "reward")
+    """The held-out metrics that say how well the policy does, without their prefix. The measure of success is first."""
+    keys = [key for row in rows if kind(row) == "eval" for key in row]
+    names = dict.fromkeys(name for key in keys if re.fullmatch(r"(metrics/)?[^/]+", name := key.partition("/")[2]))
+    measure = measure_of(keys)
+    return sorted(
+        (name for name in names if name not in NOT_SCORES), key=lambda name: (name != measure, name != "reward")
+    )
 
 
 def _table_rows(evaluations: Rows) -> list[str]:

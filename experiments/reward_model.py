@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -21,10 +22,11 @@ from rl.learned import fitting
 from rl.learned.calibration import quality
 from rl.learned.critic import start_critic
 from rl.learned.examples import Source, read_examples, split_by_task
-from rl.learned.scorer import PLAN, save_scorer
+from rl.learned.scorer import FOLDER, PLAN, save_scorer
 from rl.policy import Policy, load_policy
-from rl.run import hosts
+from rl.run import base, hosts
 from rl.run.checkpoints import Checkpoints, saved_steps
+from rl.run.migration import migrated
 from rl.run.parts import critic_from_parts, critic_parts
 from rl.run.weights import with_weights_of
 from rl.run.workdir import FORMAT, Writer, check_format, load_metrics, locate, replace
@@ -36,7 +38,16 @@ from rl.update.optimizer import make_optimizer
 
 __all__ = ["train"]
 
-DECISIVE = ("seed", "model.", "template.", "batch.tasks", "batch.group", "optimizer.", "sampling.max_context")
+DECISIVE = (
+    "seed",
+    "model.",
+    "template.variables",
+    "template.date",
+    "batch.tasks",
+    "batch.group",
+    "optimizer.",
+    "sampling.max_context",
+)
 """The config keys that decide what a reward model learns. It reads no suite, credit or loss."""
 PRINTED = ("examples", "positive", "accuracy", "auc", "calibration_error", "loss")
 
@@ -59,12 +70,18 @@ def train(
     with contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(writer.held()))
         plan = {"source": vars(source), "checksum": _checksum(examples)}
-        settings = settled(settings, hosts.on_first(lambda: _checked_config(writer.path, settings, plan)))
-        policy = load_policy(settings)
+        stored = hosts.on_first(lambda: _checked_config(writer.path, settings, plan))
+        settings = settled(settings, stored)
+        model = base.pinned(settings.model, writer.path) if stored else settings.model
+        policy = load_policy(dataclasses.replace(settings, model=model))
         if settings.model.init:
             policy = with_weights_of(policy, settings.model)
         tokens = fitting.tokenised(splits, policy)
-        hosts.on_first(lambda: writer.begin(plan | {"config": to_json(settings)}, PLAN))
+        pretrained = base.describe(policy.files, policy.base)
+        if stored:
+            hosts.on_first(lambda: base.check(writer.path, pretrained))
+        hosts.on_first(lambda: writer.begin(plan | {"config": to_json(settings, stored)}, PLAN))
+        hosts.on_first(lambda: base.pin(writer.path, pretrained))
         network = _fit(settings, policy, tokens, writer)
 
         held_out = {name: fitting.scores_of(network, tokens.splits[name]) for name in ("calibration", "test")}
@@ -90,15 +107,21 @@ def _checked_config(workdir: epath.Path, settings: Settings, plan: Mapping[str, 
     """The config that a workdir's checkpoints came from, which must be this one. It is empty if there are none."""
     if (workdir / "config.json").exists():
         raise ValueError(f"{workdir} holds a policy's run. Choose a new --workdir for the reward model.")
-    if not saved_steps(workdir):
+    has_plan, has_steps = (workdir / PLAN).exists(), bool(saved_steps(workdir))
+    is_finished = (workdir / FOLDER).exists() or (workdir / "results.json").exists()
+    if (is_finished and not has_steps) or (not has_plan and (has_steps or load_metrics(workdir))):
+        missing = "checkpoints/" if has_plan else PLAN
+        raise ValueError(f"{workdir} holds results but no {missing}. Put that back, or choose a new --workdir.")
+    if not has_steps:
         return {}
     check_format(stored := json.loads((workdir / PLAN).read_bytes()), workdir / PLAN)
+    config = migrated(stored["config"])
     if stored["checksum"] != plan["checksum"]:
         raise ValueError(f"{workdir} holds a reward model of other examples. Choose a new --workdir.")
-    changes = {key: pair for key, pair in differences(stored["config"], settings).items() if key.startswith(DECISIVE)}
+    changes = {key: pair for key, pair in differences(config, settings).items() if key.startswith(DECISIVE)}
     if changes:
         raise ValueError(f"{workdir} holds a run with another config: {contrast(changes)}. Choose a new --workdir.")
-    return stored["config"]
+    return config
 
 
 def _fit(settings: Settings, policy: Policy, data: fitting.Data, writer: Writer) -> Network:

@@ -17,7 +17,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from envs.protocol import EARLIER, Suite
-from experiments import devices, own_code, rate_changes
+from envs.runtime.blame import explain
+from experiments import devices, generation, own_code, rate_changes
 from experiments.cli import use_compilation_cache
 from experiments.config import to_settings
 from experiments.progress import Progress
@@ -26,9 +27,10 @@ from experiments.stored_config import contrast, differences, settled, to_json
 from experiments.trackers import Trackers
 from rl.learned.scorer import PLAN
 from rl.policy import Policy, load_policy
-from rl.run import checkpoints, hosts, loop
+from rl.run import base, checkpoints, hosts, loop
+from rl.run.migration import kept_defaults
 from rl.run.weights import with_weights_of
-from rl.run.workdir import FORMAT, Writer, load_config, load_metrics, locate, replace
+from rl.run.workdir import FORMAT, Writer, episode_files, load_config, load_metrics, locate, replace
 from rl.settings import SCRATCH, Model, Settings
 from rl.start import start
 from rl.state import State
@@ -53,14 +55,21 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, prints: own_code.
     use_compilation_cache(writer.path)
     with contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(writer.held()))
+        hosts.on_first(lambda: check_whole(writer.path))
         hosts.on_first(lambda: check_same(writer.path, settings, any_rate=True))
-        stored = hosts.on_first(lambda: stored_config(writer.path))
+        stored = hosts.on_first(lambda: _binding_config(writer.path, settings))
+        _note_defaults(writer.path, settings, stored)
         settings = settled(settings, {"template": {"date": hosts.on_first(_today)}} | stored)
-        described = to_json(settings)  # Before any of its callables has run, as on resume.
+        described = to_json(settings, stored)  # Before any of its callables has run, as on resume.
         rates = rate_changes.find(stored, settings)
         resuming = hosts.on_first(lambda: bool(checkpoints.saved_steps(writer.path)))
         signals: list[int] = []
-        trainer, state = start(settings, lambda: bool(signals), resuming)
+        trainer, state = start(
+            _pinned(settings, writer.path) if resuming else settings, lambda: bool(signals), resuming
+        )
+        pretrained = _pretrained(state.policy, settings.model)
+        if resuming:
+            hosts.on_first(lambda: base.check(writer.path, pretrained))
         hosts.on_first(lambda: _check_tasks(writer.path, trainer.suite))
         # The stored config stands until the checkpoint is known to fit the new one.
         hosts.on_first(lambda: writer.begin(stored or described))
@@ -72,6 +81,8 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, prints: own_code.
             _note_rates(writer.path, rates, resumed, settings.steps)
             _note_code(writer.path, prints, resumed)
             writer.begin(described)
+            base.pin(writer.path, pretrained)
+            generation.record_stops(writer.path, trainer.stops)
             devices.record(writer.path, facts, resumed)
             print(devices.in_words(facts), flush=True)
             trackers.begin(writer.path, described)
@@ -109,9 +120,10 @@ def load(config: ConfigDict, workdir: str | os.PathLike | None = None) -> tuple[
         raise ValueError(f"The checkpoints of {workdir} do not fit this config: {contrast(refused)}.")
     if changes:
         logging.getLogger(__name__).warning("%s was trained with another config: %s.", workdir, contrast(changes))
-    trainer, state = start(settings, resuming=workdir is not None)
     if workdir is None:
-        return trainer, state
+        return start(settings)
+    trainer, state = start(_pinned(settings, locate(workdir)), resuming=True)
+    base.check(locate(workdir), _pretrained(state.policy, Model(**stored["model"])))
     to_go_on = not changes.keys() & {"optimizer.transform", "critic.transform", "sampling.staleness"}
     to_go_on = to_go_on and not (settings.sampling.staleness and "batch.tasks" in changes)
     return trainer, checkpoints.restore(locate(workdir), state, Model(**stored["model"]).stores_base, to_go_on)
@@ -126,6 +138,7 @@ def load_weights(config: ConfigDict, workdir: str | os.PathLike | None = None, s
     settings = settled(settings, {} if workdir is None else load_config(workdir))
     init = settings.model.init if workdir is None else os.fspath(workdir)
     model = dataclasses.replace(settings.model, init=init, lora_rank=0)
+    model = base.pinned(model, locate(init)) if init else model
     policy = load_policy(dataclasses.replace(settings, model=model))
     return with_weights_of(policy, model, seat) if init else policy
 
@@ -139,14 +152,39 @@ def _unfits(key: str, was: object, model: Model) -> bool:
     return key.startswith("model.") and key != "model.init"
 
 
+def _pinned(settings: Settings, workdir: epath.Path) -> Settings:
+    return dataclasses.replace(settings, model=base.pinned(settings.model, workdir))
+
+
+def _pretrained(policy: Policy, model: Model) -> dict[str, Any]:
+    return base.describe(policy.files, None if model.stores_base else policy.base)
+
+
+def check_whole(workdir: epath.Path) -> None:
+    """Refuses a workdir that has lost what its run would need to go on. Beginning again would bury its results."""
+    if (workdir / PLAN).exists() or not _has_results(workdir):
+        return
+    if not (workdir / "config.json").exists():
+        raise ValueError(f"{workdir} holds results but no config.json. Put that file back, or choose a new --workdir.")
+    if (last := last_step(workdir)) and not checkpoints.saved_steps(workdir):
+        raise ValueError(
+            f"{workdir} holds results up to step {last}, but no checkpoint to go on from. "
+            "Put checkpoints/ back, or choose a new --workdir."
+        )
+
+
+def last_step(workdir: epath.Path) -> int:
+    """The last step of which a workdir holds anything."""
+    rows = [row["step"] for row in load_metrics(workdir)]
+    return max([0, *rows, *episode_files(workdir).values(), *checkpoints.saved_steps(workdir)])
+
+
 def check_same(workdir: epath.Path, settings: Settings, any_rate: bool = False) -> None:
     """Refuses a workdir that holds results of other settings, apart from the learning rate if `any_rate`."""
     if (workdir / PLAN).exists():
         raise ValueError(f"{workdir} holds a reward model. Choose a new --workdir.")
-    changes = differences(stored, settings) if (stored := stored_config(workdir)) else {}
+    changes = differences(stored, settings) if (stored := _binding_config(workdir, settings)) else {}
     changes = {key: values for key, values in changes.items() if not (any_rate and rate_changes.is_rate(key, *values))}
-    if "credit" in changes and not any(row["step"] for row in load_metrics(workdir)):
-        del changes["credit"]  # A warm-up owes nothing to it.
     if changes:
         raise ValueError(f"{workdir} holds a run with another config: {contrast(changes)}. Choose a new --workdir.")
 
@@ -155,6 +193,21 @@ def stored_config(workdir: epath.Path) -> dict[str, Any]:
     """The config that a workdir's results came from. It is empty if there are none."""
     stored = load_config(workdir) if (workdir / "config.json").exists() else {}
     return stored if _has_results(workdir) else {}
+
+
+def _binding_config(workdir: epath.Path, settings: Settings) -> dict[str, Any]:
+    """`stored_config`, with the settings' credit if no step has used another. A warm-up owes nothing to it."""
+    stored = stored_config(workdir)
+    return stored | {"credit": to_json(settings)["credit"]} if stored and not last_step(workdir) else stored
+
+
+def _note_defaults(workdir: epath.Path, settings: Settings, stored: Mapping[str, Any]) -> None:
+    if kept := kept_defaults(settings, stored):
+        logging.getLogger(__name__).warning(
+            "The run in %s keeps the defaults that it began with: %s. For today's, choose a new --workdir.",
+            workdir,
+            ", ".join(f"{key}={value}" for key, value in kept.items()),
+        )
 
 
 def _today() -> str:
@@ -189,7 +242,7 @@ def _note_code(workdir: epath.Path, prints: own_code.Prints, resumed: int | None
 
 
 def _has_results(workdir: epath.Path) -> bool:
-    return bool(load_metrics(workdir)) or any((workdir / "checkpoints").glob("*"))
+    return bool(load_metrics(workdir) or episode_files(workdir)) or any((workdir / "checkpoints").glob("*"))
 
 
 def _check_tasks(workdir: epath.Path, suite: Suite) -> None:
@@ -209,7 +262,7 @@ def _report(workdir: epath.Path) -> None:
     try:
         print(f"Report: {write_report(workdir)}", flush=True)
     except Exception as error:
-        logging.getLogger(__name__).warning("The report was not written: %r", error)
+        logging.getLogger(__name__).warning("The report was not written: %s", explain(error))
 
 
 @contextlib.contextmanager

@@ -17,10 +17,12 @@ from envs.api.requests import ApiError, ChatRequest, read_body
 from envs.api.server import Server
 from envs.api.turns import Completion, to_completion, to_prompt
 from envs.formats import Format, Tagged, Terse
-from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Task
+from envs.protocol import Clip, End, Env, Outcome, Prompt, Refused, Reply, Step, Task
+from envs.runtime.blame import explain, printable
 from experiments import cli, runs
 from experiments.config import to_settings
 from rl.policy import Policy, play
+from rl.run.checkpoints import checksum
 from rl.settings import Settings
 from rl.start import load_suite
 from sampling.distribution import Distribution
@@ -86,12 +88,18 @@ def serve(policy: Policy, format: Format | None, port: int) -> None:
     async def complete(request: ChatRequest, retry: bool) -> Completion:
         if request.unsupported:
             raise ApiError(400, f"{request.unsupported[0]} is not supported.", param=request.unsupported[0])
-        to_prompt(request, format)  # What the format cannot offer is this client's error alone.
+        prompt = to_prompt(request, format)  # What cannot be offered is this client's error alone.
+        try:
+            if prompt.tools:
+                policy.sampler.chat.dialect.check_readable(prompt.format)
+        except Refused as error:
+            raise ApiError(400, str(error), param="tools") from None
         waiting.put((request, answer := Future[Completion]()))
         return await asyncio.wrap_future(answer)
 
-    endpoint = Server(port).open(complete, private=False)
+    endpoint = Server(port).open(complete, f"policy-{checksum(policy.params):08x}")
     complete_all(policy, format, [read_body({"messages": [{"role": "user", "content": "?"}], "max_tokens": 1})])
+    print(f"The model is {endpoint.model}.", file=sys.stderr)
     print(f"Serving at {endpoint.base_url}", flush=True)
     while True:
         arrived = [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]
@@ -99,7 +107,7 @@ def serve(policy: Policy, format: Format | None, port: int) -> None:
         try:
             results = complete_all(policy, format, [request for request, _ in batch])
         except Exception as error:
-            logging.getLogger(__name__).warning("A batch of %d requests failed: %r", len(batch), error)
+            logging.getLogger(__name__).warning("A batch of %d requests failed: %s", len(batch), explain(error))
             results = [ApiError(500, "The server failed to sample this request's batch.") for _ in batch]
         for (_, answer), result in zip(batch, results, strict=True):
             if isinstance(result, ApiError):
@@ -124,7 +132,7 @@ def chat(policy: Policy, system: str | None) -> None:
                 print(f"error: {result} An empty line starts again.", file=sys.stderr)
                 continue
             messages = [*asked, result.message()]
-            shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in result.content or "")
+            shown = printable(result.content or "", sys.maxsize, keep="\n\t")
             print(shown + " [cut at sampling.max_turn_tokens or max_context]" * result.reply.cut, flush=True)
 
 

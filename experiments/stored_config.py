@@ -12,14 +12,17 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict
 
+from envs.masking import MASK, bound_arguments, is_secret, without_secrets
 from experiments import optax_text
 from rl.credit.presets import resolve
 from rl.defaults import compute_type
-from rl.settings import AUTO, CLIPS, Default, Retuned, Settings
+from rl.run.migration import DEFAULTS, kept_defaults, with_keys
+from rl.settings import AUTO, Settings
 from sampling.prefixes import common_prefix
 
 FREE = (
-    *("steps", "mesh.", "checkpoint.", "log.", "packing.", "model.remat", "model.attention"),
+    *("steps", "mesh.", "checkpoint.", "log.", "packing.", "model.remat", "model.attention", "model.revision"),
+    "defaults",
     *("sampling.slots", "sampling.rows", "sampling.cache_tokens", "sampling.prefill_tokens", "sampling.timeout"),
 )
 """Keys that may change on resume: they decide how long and how fast, not what is learned."""
@@ -27,19 +30,22 @@ OWN = ("envs", "rl")
 """Packages whose functions' defaults are not stored, so that a later release can add an argument."""
 
 
-def to_json(settings: Settings) -> dict[str, Any]:
-    """The settings as stored. A callable is its qualified name and bound arguments."""
+def to_json(settings: Settings, stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The settings as they are written over any `stored` ones. A callable is its qualified name and bound arguments."""
+    low, high = settings.loss.clips
     fields = {
         **vars(settings),
         "credit": settings.credit if isinstance(settings.credit, str) else resolve(settings.credit),
+        "loss": dataclasses.replace(settings.loss, clip_low=low, clip_high=high),
     }
     sections = {name for name, hint in typing.get_type_hints(Settings).items() if dataclasses.is_dataclass(hint)}
-    return {name: _describe(vars(value) if name in sections else value) for name, value in fields.items()}
+    described = {name: _describe(vars(value) if name in sections else value) for name, value in fields.items()}
+    return without_secrets(described) | {"defaults": (stored or {}).get("defaults", DEFAULTS)}
 
 
 def _describe(value: Any, inside: tuple = ()) -> Any:
     if value is None or isinstance(value, str | int | float):
-        return float(value) if isinstance(value, Default) else value
+        return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if optax_text.is_optax(value):
@@ -49,7 +55,8 @@ def _describe(value: Any, inside: tuple = ()) -> Any:
     if isinstance(value, list | tuple):
         return [_describe(item, inside) for item in value]
     if isinstance(value, functools.partial):
-        return _describe({"callable": value.func, "args": value.args, "kwargs": value.keywords}, inside)
+        args = [MASK if is_secret(name, item) else item for name, item in bound_arguments(value).items()]
+        return _describe({"callable": value.func, "args": args, "kwargs": value.keywords}, inside)
     named = value if hasattr(value, "__qualname__") else type(value)
     name, bound = f"{named.__module__}.{named.__qualname__}", {}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -62,7 +69,7 @@ def _describe(value: Any, inside: tuple = ()) -> Any:
 def _held(value: Any) -> dict[str, Any]:
     """The numbers, texts and functions in a function's closure and defaults, or in an object's public attributes.
 
-    Other values may be state. A text may be a secret, so it is stored as a short hash.
+    Other values may be state. A text is stored as a short hash.
     """
     held = {} if isinstance(value, type) else getattr(value, "__dict__", {})
     if inspect.isfunction(value):
@@ -70,31 +77,23 @@ def _held(value: Any) -> dict[str, Any]:
         if str(value.__module__).partition(".")[0] not in OWN:
             held |= {name: p.default for name, p in inspect.signature(value).parameters.items()}
     return {
-        name: hashlib.sha256(item.encode(errors="replace")).hexdigest()[:6] if isinstance(item, str) else item
+        name: _hashed(without_secrets(item, name)) if isinstance(item, str) else item
         for name, item in held.items()
         if not name.startswith("_")
         and (isinstance(item, int | float | str) or inspect.isfunction(inspect.unwrap(item)))
     }
 
 
+def _hashed(text: str) -> str:
+    return text if text == MASK else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+
+
 def settled(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     """The settings, with what they leave open decided as in a run's `stored` config, which is empty for a new run."""
     date = settings.template.date or stored.get("template", {}).get("date") or datetime.date.today().isoformat()
-    # In some stored runs every loss had PPO's range, without the config saying so.
-    was = stored["loss"] if stored.get("loss", {}).get("kind") == settings.loss.kind else {}
-    clips: dict[str, Any] = {
-        name: ppo
-        for name, ppo in zip(("clip_low", "clip_high"), CLIPS["clip"], strict=True)
-        if isinstance(getattr(settings.loss, name), Default) and was.get(name) == ppo
-    }
-    loss = dataclasses.replace(settings.loss, **clips)
-    warmup = settings.warmup
-    if isinstance(warmup.steps, Retuned) and "warmup" in stored and stored["warmup"]["steps"] == warmup.steps.was:
-        warmup = dataclasses.replace(warmup, steps=stored["warmup"]["steps"])
-    template = dataclasses.replace(settings.template, date=date)
     began_with = stored.get("model", {}).get("dtype") if settings.model.dtype == AUTO else None
-    model = dataclasses.replace(settings.model, dtype=began_with or compute_type(settings))
-    return dataclasses.replace(settings, model=model, loss=loss, warmup=warmup, template=template)
+    keys = {"template.date": date, "model.dtype": began_with or compute_type(settings)}
+    return with_keys(settings, keys | kept_defaults(settings, stored))
 
 
 def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tuple[Any, Any]]:
@@ -108,10 +107,18 @@ def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tupl
     before, after = {**flat(to_json(Settings())), **flat(stored)}, flat(to_json(settled(settings, stored)))
     before["template.date"] = before["template.date"] or after["template.date"]
     idle = () if before["critic.level"] or after["critic.level"] else ("critic.",)
-    changed = [
-        key for key in {**before, **after} if before.get(key) != after.get(key) and not key.startswith((*FREE, *idle))
-    ]
+    fixed = (key for key in {**before, **after} if not key.startswith((*FREE, *idle)))
+    changed = [key for key in fixed if not _is_same(before.get(key), after.get(key))]
     return {key: (before.get(key), after.get(key)) for key in changed}
+
+
+def _is_same(was: Any, now: Any) -> bool:
+    """Whether two stored values are equal but for their secrets."""
+    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        return all(map(_is_same, was, now))
+    if isinstance(was, dict) and isinstance(now, dict):
+        return all(_is_same(was.get(name), now.get(name)) and (name in was) == (name in now) for name in was | now)
+    return was == now or MASK in (was, now)
 
 
 def contrast(changes: Mapping[str, tuple[Any, Any]]) -> str:

@@ -15,7 +15,8 @@ from scipy import stats
 Run = Mapping[str, Any]
 """An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric.
 
-It may also have `episodes_a_step`, and the `tokens` that its training sampled.
+It may also have its `measure` of success, the `tokens` that its training sampled, and its `episodes` so far as such
+pairs or else `episodes_a_step`.
 """
 Arms = Mapping[str, Sequence[Run]]
 
@@ -85,7 +86,7 @@ def table(arms: Arms, keys: Sequence[str]) -> str:
     for prefix, title in SPLITS.items():
         if columns := [key for key in keys if key.startswith(prefix)]:
             starts = {tuple(line("before RL", arm, columns, 0)) for arm in arms.values()}
-            lines = [[title, "seeds", "step", *(key.removeprefix(prefix) for key in columns)]]
+            lines = [[title, "seeds", "step", *(cell(key.removeprefix(prefix)) for key in columns)]]
             lines += [list(start) for start in starts if len(starts) == 1]
             tables.append(markdown(lines + [line(label, arm, columns, -1) for label, arm in arms.items()]))
     return "\n".join([*tables, "Mean over seeds ± half of its 95% t interval.\n"])

@@ -34,11 +34,14 @@ class wandb:
             replace(path, secrets.token_hex(8).encode())
         defaults = {"id": path.read_text(), "resume": "allow", "name": workdir.name, "config": dict(config)}
         self._run = library.init(project=self.project, **defaults | dict(self.options))
-        # W&B drops a row whose own step has passed, and here several rows share a step and a resume goes back.
-        self._run.define_metric("*", step_metric="step")
-        self._run.define_metric("warmup/*", step_metric="warmup/step")
+        self._defined = {"step", "warmup/step"}
 
     def __call__(self, row: Mapping[str, float]) -> None:
+        # W&B drops a row whose own step has passed, and here several rows share a step and a resume goes back. Each
+        # name is defined alone, since W&B does not say which of two overlapping patterns wins.
+        for name in (name for name in row if name not in self._defined):
+            self._run.define_metric(name, step_metric="warmup/step" if name.startswith("warmup/") else "step")
+        self._defined |= set(row)
         self._run.log(dict(row))
 
     def close(self) -> None:

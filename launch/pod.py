@@ -1,6 +1,7 @@
 """A Cloud TPU queued resource, and a training job on its workers, as gcloud commands."""
 
 import json
+import os
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 ARCHIVE, VARIABLES = "turncredit.tar.gz", "turncredit.env"
 EXTRAS = ("tpu", "gcs", "tfds")
+UNREACHABLE = "unreachable"
 RETRY_STATUS = 75
 """With which a worker says that its fault may heal."""
 # Variables may be secrets, so they travel in a file and never in a command.
@@ -86,9 +88,13 @@ class Pod:
         self._ssh(f"cd turncredit || exit; test -e log && exit; exec 9>lock; flock 9; {detach}")
 
     def statuses(self) -> list[str]:
-        """For each worker, in no order: "running", "lost", or the exit status of its job."""
-        lines = (line.partition("turncredit-status=") for line in self._ssh(STATUS, query=True).splitlines())
-        return [status.strip() for _, marker, status in lines if marker]
+        """For each worker, in no order: "running", "lost", or its job's exit status. The rest are `UNREACHABLE`."""
+        try:
+            output, silent = self._ssh(STATUS, query=True), []
+        except subprocess.SubprocessError as error:
+            output, silent = os.fsdecode(getattr(error, "stdout", None) or ""), [UNREACHABLE]
+        lines = (line.partition("turncredit-status=") for line in output.splitlines())
+        return [status.strip() for _, marker, status in lines if marker] + silent
 
     def new_lines(self) -> str:
         """What the workers have logged since the last call."""

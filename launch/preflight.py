@@ -19,6 +19,7 @@ from models.architecture import read_architecture
 from models.attention.kernel import Unsuited
 from models.backend import JOBS
 from models.chips import CHIPS, GIB, Chip
+from rl.defaults import within_positions
 from rl.kernels import candidates
 from rl.learned.scorer import FOLDER, entries, scorer_body
 from rl.policy import make_body, open_model
@@ -134,7 +135,9 @@ def _model_config(model: Model) -> dict[str, Any]:
         return open_model(model).config
     path = Path(model.name).expanduser()
     return huggingface.read_json(
-        path if path.is_file() else huggingface.locate(model.name, "config.json") / "config.json"
+        path
+        if path.is_file()
+        else huggingface.locate(model.name, "config.json", revision=model.revision) / "config.json"
     )
 
 
@@ -154,7 +157,7 @@ def main() -> None:
     read_architecture(model_config := _model_config(settings.model))
     size = flags.topology.partition(":")[2]
     devices = compilers.h100s(int(size)) if chip == "h100" else compilers.tpu_slice(flags.topology)
-    report = check(settings, model_config, devices, CHIPS[chip])
+    report = check(within_positions(settings, model_config), model_config, devices, CHIPS[chip])
     print(describe(flags.topology, report))
     cli.print_json({"topology": flags.topology, **report})
 

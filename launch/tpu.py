@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -16,14 +17,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from subprocess import SubprocessError
 
+from envs.runtime.blame import is_users
 from experiments import cli
 from experiments.config import to_settings
-from launch.pod import ARCHIVE, RETRY_STATUS, VARIABLES, Job, Pod
+from launch.pod import ARCHIVE, RETRY_STATUS, UNREACHABLE, VARIABLES, Job, Pod
 
 SHIPPED = ("setup.py", "README.md", "models", "envs", "sampling", "rl", "experiments", "launch")
 GONE = (None, "SUSPENDING", "SUSPENDED", "DELETING", "FAILED")
 PATIENCE = 6
 """Polls for which trouble is watched before it is judged: a preemption first looks like a crash, or like silence."""
+KEY = "~/.ssh/google_compute_engine"
+
+
+class OutOfTouch(OSError):
+    """Nothing is known of the job, so its slice is left as it is."""
+
+
+def check_agent() -> None:
+    """gcloud copies to several workers only if the ssh agent holds its key, and says so too late."""
+    public = Path(f"{KEY}.pub").expanduser()
+    held = subprocess.run(["ssh-add", "-L"], capture_output=True, text=True).stdout if shutil.which("ssh-add") else ""
+    if not (public.exists() and set(public.read_text().split()[1:2]) & set(held.split())):
+        make = "" if public.exists() else f"ssh-keygen -t rsa -f {KEY} && "
+        raise ValueError(f'gcloud needs its key in an ssh agent. Run: {make}eval "$(ssh-agent)" && ssh-add {KEY}')
 
 
 def check(train_flags: Sequence[str]) -> Path | None:
@@ -40,7 +56,7 @@ def check(train_flags: Sequence[str]) -> Path | None:
 
 
 def pack(archive: Path, config: Path | None) -> list[str]:
-    """Archives the code with a config file. Returns the flag that names that file on a worker."""
+    """Archives the code with a config file and its modules. Returns the flag that names that file on a worker."""
     root = Path(__file__).parent.parent
     if not (root / "setup.py").exists():
         raise ValueError(f"{root} is not a checkout of turncredit. Run launch.tpu from one.")
@@ -48,8 +64,17 @@ def pack(archive: Path, config: Path | None) -> list[str]:
         for name in SHIPPED:
             tar.add(root / name, name, filter=lambda info: None if "__pycache__" in info.name else info)
         if config:
-            tar.add(config, f"config/{config.name}")
+            folder = config.resolve().parent
+            for path in {folder / config.name, *_imported_from(folder)}:
+                tar.add(path, f"config/{path.relative_to(folder)}")
     return [f"--config=config/{config.name}"] if config else []
+
+
+def _imported_from(folder: Path) -> list[Path]:
+    """The files of the user's modules that a config has imported from its own folder."""
+    files = {name: getattr(module, "__file__", None) for name, module in list(sys.modules.items())}
+    own = (Path(file).resolve() for name, file in files.items() if file and name != "__main__" and is_users(name, file))
+    return [path for path in own if path.is_relative_to(folder) and path.is_file()]
 
 
 def write_variables(path: Path, names: Sequence[str]) -> None:
@@ -93,30 +118,28 @@ def wait_for_machines(pod: Pod, poll: float) -> bool:
 
 def follow(pod: Pod, poll: float) -> int | None:
     """Prints the logs until the job ends. Returns its exit status, or None if it lost its machines."""
-    trouble, failures = 0, 0
+    trouble, silences = 0, 0
     while True:
         statuses: list[str] = []
-        try:
+        with contextlib.suppress(SubprocessError):
             if pod.state() in GONE:
                 return None
-            failures = 0
-        except SubprocessError:
-            # The fault is on this side, and says nothing of the job.
-            if (failures := failures + 1) > 10 * PATIENCE:
-                raise
-        else:
-            with contextlib.suppress(SubprocessError):
-                statuses = pod.statuses()
-                print(pod.new_lines(), end="", flush=True)
-            if set(statuses) == {"0"}:
-                return 0
-            trouble = 0 if statuses and set(statuses) <= {"running", "0"} else trouble + 1
-        if trouble >= PATIENCE:
+            statuses = pod.statuses()
+            print(pod.new_lines(), end="", flush=True)
+        if set(statuses) == {"0"}:
+            return 0
+        if ended := set(statuses) - {"running", "0", UNREACHABLE}:
+            trouble += 1
+        elif statuses and UNREACHABLE not in statuses:
+            trouble = silences = 0
+        elif (silences := silences + 1) > 20 * PATIENCE:  # The fault may be on this side, and says nothing of the job.
+            raise OutOfTouch(f"{pod.name} has not answered for {silences * poll:g} s.")
+        if ended and trouble >= PATIENCE:
             # Someone's Ctrl-C on a worker is final. A SIGTERM there announces maintenance or a preemption.
-            if "130" not in statuses and (not statuses or {"lost", "143"} & set(statuses)):
+            if "130" not in ended and {"lost", "143", UNREACHABLE} & set(statuses):
                 return None
             # JAX aborts the workers that wait for a failed one, so the most final status is the cause.
-            return next((code for code in (130, 2, 1, RETRY_STATUS) if str(code) in statuses), 1)
+            return next((code for code in (130, 2, 1, RETRY_STATUS) if str(code) in ended), 1)
         time.sleep(poll)
 
 
@@ -136,12 +159,18 @@ def follow_with_retries(pod: Pod, flags: argparse.Namespace, job: Job) -> int | 
     return 1 if (status := follow(pod, flags.poll)) == RETRY_STATUS else status
 
 
-def attempt(pod: Pod, flags: argparse.Namespace, job: Job) -> int | None:
+def attempt(pod: Pod, flags: argparse.Namespace, job: Job, may_be_running: bool) -> int | None:
     """One slice, from the queue to the job's end, as `follow` reports it."""
-    if not wait_for_machines(pod, flags.poll):
-        return None
     try:
-        if not flags.attach or set(pod.statuses()) == {"lost"}:
+        if not wait_for_machines(pod, flags.poll):
+            return None
+        is_idle = not may_be_running or set(pod.statuses()) == {"lost"}
+    except SubprocessError:
+        if may_be_running:
+            raise OutOfTouch(f"{pod.name} does not answer.") from None
+        raise
+    try:
+        if is_idle:
             pod.install(job)
             pod.start(job.train_flags)
     except SubprocessError:
@@ -168,14 +197,19 @@ def supervise(pod: Pod, flags: argparse.Namespace, job: Job) -> int:
     if (exists := pod.state() is not None) and not flags.attach:
         raise ValueError(f"--name={pod.name} exists already. Choose another, or take it over with --attach.")
     for restart in range(flags.restarts + 1):
+        is_unknown = False
         try:
-            if restart or not exists:
+            if is_new := bool(restart or not exists):
                 pod.create(flags.accelerator_type, flags.runtime_version, flags.spot)
-            if (status := attempt(pod, flags, job)) is not None:
+            if (status := attempt(pod, flags, job, may_be_running=not is_new)) is not None:
                 return status
             print(f"{pod.name} was preempted or lost.", file=sys.stderr)
+        except OutOfTouch as error:
+            is_unknown = True
+            raise OutOfTouch(f"{error} It is left running, and costs money. Take it over with --attach.") from None
         finally:
-            tear_down(pod, flags.poll)
+            if not is_unknown:
+                tear_down(pod, flags.poll)
     raise OSError(f"Gave up after --restarts={flags.restarts}. The same command resumes.")
 
 
@@ -225,6 +259,8 @@ def main() -> None:
     config, pod = check(flags.train_flags), Pod(flags.name, flags.zone, flags.project, flags.dry_run)
     if not flags.dry_run and not shutil.which("gcloud"):
         raise OSError("gcloud is not on PATH. Install the Google Cloud CLI, or see the commands with --dry_run.")
+    if not flags.dry_run:
+        check_agent()
     signal.signal(signal.SIGTERM, _interrupt)
     with tempfile.TemporaryDirectory() as folder:
         train_flags = [*flags.train_flags, *pack(archive := Path(folder, ARCHIVE), config)]

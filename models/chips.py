@@ -9,7 +9,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
-    """A kind of TPU or GPU. The rates are its maker's published peaks.
+    """A kind of TPU or GPU. The rates are peaks: JAX's own figures for a TPU, and the maker's for a GPU.
 
     Attributes:
         kinds: How JAX names it.
@@ -29,9 +29,9 @@ class Chip:
 
 
 CHIPS = {
-    "v5e": Chip(("TPU v5 lite", "TPU v5e"), 15.75, 197e12, 819e9, 45e9),
-    "v5p": Chip(("TPU v5", "TPU v5p"), 95.74, 459e12, 2765e9, 90e9),
-    "v6e": Chip(("TPU v6 lite", "TPU v6e"), 31.25, 918e12, 1640e9, 90e9),
+    "v5e": Chip(("TPU v5 lite", "TPU v5e"), 15.75, 197e12, 820e9, 45e9),
+    "v5p": Chip(("TPU v5", "TPU v5p"), 95.74, 459e12, 2460e9, 90e9),
+    "v6e": Chip(("TPU v6 lite", "TPU v6e"), 31.25, 920e12, 1640e9, 90e9),
     "h100": Chip(("NVIDIA H100 80GB HBM3",), 59.3, 989e12, 3352e9, 225e9, float32_cost=14.8),
 }
 

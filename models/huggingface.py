@@ -1,7 +1,9 @@
 """Reads and writes Hugging Face model folders."""
 
 import dataclasses
+import itertools
 import json
+import shutil
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
@@ -29,6 +31,7 @@ PARENTS = {
 }
 TEXT_MODEL = {"language_model.": "", "model.language_model.": "model."}
 """How a multimodal checkpoint's names for its text model begin, in two layouts, and how a text model's own do."""
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 VISION = ("vision_tower.", "multi_modal_projector.")
 
 
@@ -56,12 +59,12 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"model.name: cannot read {path}: {error}") from None
 
 
-def locate(name: str, *patterns: str) -> Path:
+def locate(name: str, *patterns: str, revision: str | None = None) -> Path:
     """The folder `name`, or else the files of that hub model that match `patterns`."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         if _hub_is_down(error):
@@ -80,11 +83,11 @@ def _hub_is_down(error: BaseException) -> bool:
     return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # Of whichever httpx the hub uses.
 
 
-def open_files(name: str, tokenizer_name: str | None = None) -> ModelFiles:
+def open_files(name: str, tokenizer_name: str | None = None, revision: str | None = None) -> ModelFiles:
     """Opens a hub id or a folder, refusing an unsupported model before its weights download."""
-    config = text_config(read_json(locate(name, "config.json") / "config.json"))
+    config = text_config(read_json(locate(name, "config.json", revision=revision) / "config.json"))
     architecture = read_architecture(config)
-    folder = locate(name, *SMALL_FILES, "model*.safetensors")
+    folder = locate(name, *SMALL_FILES, "model*.safetensors", revision=revision)
     generation = folder / "generation_config.json"
     home = locate(tokenizer_name, *SMALL_FILES) if tokenizer_name else folder
     tokenizer = without_image_token(read_tokenizer(home), architecture.vocabulary)
@@ -134,7 +137,7 @@ def load_classifier(files: ModelFiles, model: Transformer) -> tuple[Params, np.n
 
 
 def _read_params(files: ModelFiles, model: Transformer, wanted: Params, tensors: dict[str, Any]) -> Params:
-    leaves = flatten_dict(wanted)
+    leaves, tensors = flatten_dict(wanted), _unfused(tensors)
     names = {name for path, leaf in leaves.items() for name in tensor_names(path, leaf.shape)}
     spare = {name for name in tensors if name.endswith("rotary_emb.inv_freq")}
     if model.architecture.tied and {"lm_head.weight", "model.embed_tokens.weight"} <= tensors.keys():
@@ -159,6 +162,39 @@ def _read_params(files: ModelFiles, model: Transformer, wanted: Params, tensors:
                 raise ValueError(f"{files.folder}: {name} is {stored}, but config.json implies {shape}.")
         params[path] = jax.make_array_from_callback(leaf.shape, leaf.sharding, partial(read, path))
     return unflatten_dict(params)
+
+
+@dataclass(frozen=True)
+class _Expert:
+    """Some rows of one expert's matrix, within a tensor that holds all the experts. It reads as a tensor does."""
+
+    fused: Any
+    number: int
+    rows: range
+
+    def get_shape(self) -> list[int]:
+        return [len(self.rows), self.fused.get_shape()[2]]
+
+    def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
+        rows = self.rows[index[0]]
+        return self.fused[self.number : self.number + 1, rows.start : rows.stop, index[1]][0]
+
+
+def _unfused(tensors: dict[str, Any]) -> dict[str, Any]:
+    """The tensors, with one for each expert where transformers 5 has saved them all together, the gate's rows first."""
+    found = {}
+    for name, tensor in tensors.items():
+        prefix, _, kind = name.rpartition(".experts.")
+        if kind not in FUSED:
+            found[name] = tensor
+            continue
+        experts, rows, _ = tensor.get_shape()
+        size = rows // len(FUSED[kind])
+        for number, (part, own) in itertools.product(range(experts), enumerate(FUSED[kind])):
+            found[f"{prefix}.experts.{number}.{own}.weight"] = _Expert(
+                tensor, number, range(part * size, (part + 1) * size)
+            )
+    return found
 
 
 def _text_model(tensors: dict[str, Any]) -> dict[str, Any]:
@@ -210,6 +246,7 @@ def export(files: ModelFiles, params: Params, folder: Path) -> None:
         config.pop("num_local_experts", None)
         config["num_experts"] = experts.count
     _write_json(folder / "config.json", config)
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # The library's own file is private.
     if files.generation:
         _write_json(folder / "generation_config.json", files.generation)
     files.tokenizer.save_pretrained(folder)
@@ -228,6 +265,7 @@ def _for_both_versions(config: dict[str, Any]) -> dict[str, Any]:
     """A `tokenizer_config.json` of transformers 5, in the words that version 4 knows too."""
     # The generic class takes tokenizer.json as it is. A family's own class rebuilds parts of it, differently in each.
     config = config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config["model_input_names"] = ["input_ids", "attention_mask"]  # Version 4 would add token_type_ids.
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     return config

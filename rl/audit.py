@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from envs.protocol import Env, Task
+from rl.blame import with_blame
 from rl.groups import assigner, by_group, largest_shape, lineage, probe_returns, with_values
 from rl.policy import Policy, play
 from rl.signal import signal, task_gradient
@@ -130,7 +131,7 @@ def audit(
             for sample in range(group)
         ]
         played, _ = play(policy, requests)
-        seen, unseen = _set_aside(played, continuations)
+        seen, unseen = _set_aside(with_blame(played), continuations)
         seen = with_values(seen) if forks.values else seen
         for annotator in annotate:
             seen = annotator(policy, seen)

@@ -7,6 +7,7 @@ import numpy as np
 from envs.protocol import Suite
 from rl.groups import by_group
 from rl.policy import Policy, play
+from rl.success import success_of, with_success
 from sampling.settings import Request
 
 __all__ = ["calibrate"]
@@ -18,8 +19,8 @@ CHUNK = 256
 def calibrate(policy: Policy, suite: Suite, low: float, high: float, samples: int = 8, *, seed: int = 0) -> Suite:
     """The suite with only the training tasks whose pass rate is from `low` to `high`, noted in `info["pass_rate"]`.
 
-    The rate is the share of a task's valid episodes, out of `samples`, whose metric `exact_match` is 1. A task with no
-    valid episode is dropped. Evaluation tasks stay as they are.
+    The rate is the share of a task's episodes, out of `samples`, that reach 1 in the suite's measure of success.
+    A task with no measured episode is dropped. Evaluation tasks stay as they are.
     """
     if not 0 <= low <= high <= 1 or samples < 1:
         raise ValueError(f"Got low={low}, high={high}, samples={samples}; expected 0 <= low <= high <= 1 <= samples.")
@@ -31,10 +32,9 @@ def calibrate(policy: Policy, suite: Suite, low: float, high: float, samples: in
             for sample in range(samples)
         ]
         episodes, _ = play(policy, requests)
-        for group in by_group(episode for episode in episodes if episode.valid):
-            if any("exact_match" not in episode.metrics for episode in group):
-                raise ValueError(f"calibrate needs the metric exact_match, which task {group[0].task.id!r} lacks.")
-            rates[group[0].group] = float(np.mean([episode.metrics["exact_match"] >= 1 for episode in group]))
+        measured = (episode for episode in with_success(episodes, suite.metric) if success_of(episode) is not None)
+        for group in by_group(measured):
+            rates[group[0].group] = float(np.mean([(success_of(episode) or 0) >= 1 for episode in group]))
     kept = [(suite.train[group], rate) for group, rate in rates.items() if low <= rate <= high]
     if not kept:
         seen = ", ".join(f"{rate:.2g}" for rate in sorted(set(rates.values()))) or "none, as no episode was valid"

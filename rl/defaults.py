@@ -1,16 +1,19 @@
 """What the keys that are not set mean on a run's devices."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 
+from models.architecture import read_architecture
 from models.backend import Backend, backend_of
 from models.chips import device_memory
 from models.sharding import shards
 from models.transformer import Transformer, abstract_params
 from rl.settings import AUTO, Settings
 from rl.update.packing import Packer
+from sampling.settings import Sampling
 
 ACTIVATION_SHARE = 0.2
 """About the most of a device's memory that a chunk's activations take, unless `packing.micro_batch` is set."""
@@ -24,6 +27,14 @@ def compute_type(settings: Settings, backend: Backend | None = None) -> str:
     if settings.model.dtype != AUTO:
         return settings.model.dtype
     return (backend or backend_of(jax.devices()[0])).defaults.dtype
+
+
+def within_positions(settings: Settings, config: dict) -> Settings:
+    """The settings, with the default `sampling.max_context` cut to the positions of a model that has fewer."""
+    if settings.sampling.max_context != Sampling.max_context:
+        return settings
+    context = min(Sampling.max_context, read_architecture(config).max_positions)
+    return dataclasses.replace(settings, sampling=dataclasses.replace(settings.sampling, max_context=context))
 
 
 def make_packer(settings: Settings, model: Transformer) -> Packer:

@@ -1,9 +1,8 @@
 """From episodes to the `Group` that credit sees, and from credit back to each episode's advantages."""
 
-import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 from rl.credit import Group
 from rl.credit.presets import resolve
-from rl.credit.values import reward_to_come
+from rl.credit.turns import reward_to_come
 from sampling.episode import Episode, with_cause
 from sampling.settings import Forks, Sampling
 
@@ -62,29 +61,17 @@ def with_values(episodes: Sequence[Episode]) -> list[Episode]:
     returns, valued = probe_returns(episodes), []
     for episode in (episode for episode in episodes if not episode.probe):
         values = [np.mean(returns.get(lineage(episode, turn), np.nan)) for turn in range(len(episode.turns))]
-        if np.isnan(values).any():
-            episode = dataclasses.replace(episode, error=episode.error or "No probe of one of its states was scored.")
-        valued.append(episode.annotated("value", "turn", np.nan_to_num(values)))
+        if episode.valid and np.isnan(values).any():
+            episode = episode.failed("world", "No probe of one of its states was scored.")
+        valued.append(episode.annotated("value", "turn", np.nan_to_num(values)).annotated("forked", "episode", 1))
     return valued
-
-
-def with_group_rewards(rewards: Mapping[str, Callable], episodes: list[Episode]) -> list[Episode]:
-    """Adds outcome rewards that compare the valid episodes of each task."""
-    paid = {episode: dict(episode.rewards) for episode in episodes}
-    for group in by_group(episode for episode in episodes if episode.valid):
-        for name, reward in rewards.items():
-            if name in group[0].rewards:
-                raise ValueError(f"group_rewards[{name!r}] has the name of an outcome reward. Choose another.")
-            scores = list(reward([episode.transcript() for episode in group]))
-            if len(scores) != len(group):
-                raise ValueError(f"group_rewards[{name!r}] gave {len(scores)} scores for {len(group)} episodes.")
-            for episode, score in zip(group, scores, strict=True):
-                paid[episode][name] = None if score is None else float(score)
-    return [with_cause(dataclasses.replace(episode, rewards=paid[episode])) for episode in episodes]
 
 
 def to_group(episodes: Sequence[Episode], shape: Shape) -> Group:
     """One task's episodes as credit sees them, padded to `shape`."""
+    for checked in (with_cause(episode) for episode in episodes if episode.error is None and episode.valid):
+        if checked.error:
+            raise ValueError(f"In task {checked.task.id!r}: {checked.error}")
     size, turns, tokens = shape
     widths = {"episode": 1, "turn": turns, "boundary": turns + 1, "token": tokens}
 
@@ -107,7 +94,7 @@ def to_group(episodes: Sequence[Episode], shape: Shape) -> Group:
         return table("episode", lambda e: e.rewards.get(name, 0))
 
     def annotation(name: str, per: str) -> np.ndarray:
-        if any(e.valid and name not in e.annotations for e in episodes):
+        if any(e.valid and not e.error and name not in e.annotations for e in episodes):
             raise ValueError(f"The annotation {name!r} is on some valid episodes of a group but not on all.")
         return table(per, lambda e: e.annotations.get(name, {}).get("values", ()))
 
@@ -150,7 +137,7 @@ def assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
 
 def target_assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
     """What a critic should have predicted at each policy token, under one credit."""
-    return _by_token(_compiled(resolve(credit).target or reward_to_come), shape, lambda size: 1)
+    return _by_token(_compiled(resolve(credit).target or reward_to_come), shape, least_valid=1)
 
 
 def _compiled(function: Callable[[Group], Any]) -> Callable[[Group], Any]:
@@ -163,13 +150,13 @@ def _compiled_preset(name: str) -> Callable[[Group], Any]:
     return _compiled(resolve(name))
 
 
-def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid: Callable[[int], int]) -> Assign:
-    """Applies a function to each group that has enough valid episodes for its size. The others get 0."""
+def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid: int) -> Assign:
+    """Applies a function to each group that has enough valid episodes. The others get 0."""
 
     def assign(episodes: Sequence[Episode]) -> list[np.ndarray]:
         found = {episode: np.zeros(len(episode.policy_tokens("turn")), np.float32) for episode in episodes}
         padding = shape or _tight_shape(by_group(episodes))
-        for group in credited_groups(episodes, least_valid(padding[0])):
+        for group in credited_groups(episodes, least_valid):
             padded = to_group(group, padding)
             try:
                 table = np.asarray(compiled(padded))

@@ -3,11 +3,13 @@
 import functools
 import threading
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from envs.protocol import Task
+from envs.runtime.deadline import uncounted
 from envs.tool_env import ToolEnv
 from models.architecture import read_architecture
 from models.backend import backend_of
@@ -31,26 +33,26 @@ class local_judge:
     """Scores a yes-or-no question by `p(yes) / (p(yes) + p(no))` at the first token of a model's reply.
 
     It loads and compiles here, on this host's first device, so that no reward's timeout pays for that. Any thread may
-    ask. Questions are answered one at a time, and equal ones once.
+    ask. Questions are answered one at a time, and equal ones once. The wait counts against no reward's timeout.
 
     Attributes:
         name: A hub id or a folder: a chat model that answers without thinking first.
-        max_context: A question that needs this many tokens, chat template included, is not scored: it gives None.
+        max_context: A question that needs this many tokens, chat template included, raises a ValueError.
     """
 
     name: str
     _: KW_ONLY
-    max_context: int = 1024
+    max_context: int = 4096
 
     def __post_init__(self) -> None:
         try:
             files = open_files(self.name)
             architecture = read_architecture(files.config)
-            chat = Chat(files.tokenizer, files.end_ids, Template(variables={"enable_thinking": False}))
+            chat = Chat(files.tokenizer, files.end_ids, Template(variables={"enable_thinking": False}, guide=False))
             rows = len(YES + NO)
-            limits = Sampling(
-                max_turn_tokens=1, max_context=self.max_context, slots=rows, rows=rows, deterministic=True
-            )
+            context = min(self.max_context, architecture.max_positions)
+            sizes: dict[str, Any] = {"slots": rows, "rows": rows, "cache_tokens": context + 256}
+            limits = Sampling(max_turn_tokens=1, max_context=context, deterministic=True, **sizes)
             device = jax.local_devices()[0]
             model = Transformer(architecture, make_mesh(devices=[device]), len(files.tokenizer), backend_of(device))
             self._sampler, self._params = Sampler(Layout(model, limits), chat), load_params(files, model)
@@ -60,16 +62,16 @@ class local_judge:
             ) from None
         self._yes, self._no = ({chat.encode_plain(word)[0] for word in words} for words in (YES, NO))
         self._lock, self._cached = threading.Lock(), functools.lru_cache(CACHE_SIZE)(self._score)
-        if self._score("") is None:
-            raise ValueError(
-                f"local_judge({self.name!r}) cannot score an empty question in max_context={self.max_context}."
-            )
+        self._score("")
 
     def __call__(self, question: str) -> float | None:
         if self._sampler.chat.clip(question, self.max_context) != question:
-            return None
-        with self._lock:
+            raise self._too_long()
+        with uncounted(), self._lock:
             return self._cached(question)
+
+    def _too_long(self) -> ValueError:
+        return ValueError(f"local_judge({self.name!r}) cannot read a question in max_context={self.max_context}.")
 
     def _score(self, question: str) -> float | None:
         """Makes the model begin its reply with each verdict. The sampler computes the question once for all."""
@@ -77,6 +79,8 @@ class local_judge:
         verdicts = enumerate([*self._yes, *self._no])
         requests = [Request(ToolEnv, task, sample=sample, script=[[token]]) for sample, token in verdicts]
         episodes, _ = self._sampler.sample(self._params, requests)
+        if any(episode.end == "prompt" for episode in episodes):
+            raise self._too_long()
         if not all(episode.valid for episode in episodes):
             return None
         logp = np.concatenate([episode.policy_tokens("logp") for episode in episodes]).astype(float)

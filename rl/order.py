@@ -7,5 +7,7 @@ def batch_places(total: int, seed: int, stream: str, step: int, size: int) -> li
     """The places of a step's `size` items among `total`. Each stream takes them in a new order every epoch."""
     positions = [divmod(index, total) for index in range((step - 1) * size, step * size)]
     epochs = {epoch for epoch, _ in positions}
-    orders = {epoch: np.random.RandomState([seed, *stream.encode(), epoch]).permutation(total) for epoch in epochs}
+    # Step 0, which no run trains on, lies in the epochs before the first.
+    keys = {epoch: [seed, *stream.encode(), epoch % 2**32] for epoch in epochs}
+    orders = {epoch: np.random.RandomState(key).permutation(total) for epoch, key in keys.items()}
     return [int(orders[epoch][position]) for epoch, position in positions]

@@ -17,7 +17,8 @@ from models.backend import backend_of
 from models.huggingface import ModelFiles, load_params, open_files, scratch_files
 from models.sharding import make_mesh, shardings
 from models.transformer import Params, Transformer
-from rl.defaults import compute_type, make_packer
+from rl.blame import with_blame
+from rl.defaults import compute_type, make_packer, within_positions
 from rl.kernels import checked_body, checked_layout
 from rl.run import hosts
 from rl.settings import SCRATCH, Model, Settings
@@ -74,7 +75,7 @@ class Policy:
             for sample in range(samples)
         ]
         episodes, _ = play(self, requests, Distribution(0.0) if greedy else None, others=others)
-        return episodes
+        return with_blame(episodes)
 
     def logp(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
         """The log-probs of each episode's policy tokens under these weights, at the sampling temperature."""
@@ -121,7 +122,7 @@ def open_model(model: Model) -> ModelFiles:
         return scratch_files(model.layers, model.width, model.words)
     if (model.layers, model.width) != (Model.layers, Model.width):
         logging.getLogger(__name__).warning("model.layers and model.width are ignored unless model.name=scratch.")
-    return open_files(model.name, model.tokenizer)
+    return open_files(model.name, model.tokenizer, model.revision)
 
 
 def make_body(settings: Settings, config: dict, known: int, devices: Sequence | None = None) -> Body:
@@ -135,6 +136,7 @@ def make_body(settings: Settings, config: dict, known: int, devices: Sequence | 
 
 def checked_parts(settings: Settings, files: ModelFiles) -> tuple[Sampler, Body]:
     """All of a policy but its weights, with the attention kernels that pass the check at start-up."""
+    settings = within_positions(settings, files.config)
     body = make_body(settings, files.config, len(files.tokenizer))
     if len(files.tokenizer) > body.model.architecture.vocabulary:
         raise ValueError(f"model.name: the tokenizer's {len(files.tokenizer)} ids outnumber the model's vocab_size.")

@@ -27,6 +27,7 @@ class Model:
     """`name` is a hub id, a folder, or "scratch": random weights of the size that the last three keys give."""
 
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
     tokenizer: str | None = None
     init: str | None = None
     dtype: str = AUTO
@@ -76,43 +77,34 @@ class Packing:
         at_least("packing.", self, shared=1, micro_batch=1)
 
 
-class Default(float):
-    """A number that nobody chose, and that another key may therefore decide."""
-
-
-class Retuned(int):
-    """A shipped config's `warmup.steps`, which replaces the number `was`. A stored run that has `was` keeps it."""
-
-    was: int | None
-
-    def __new__(cls, steps: int, was: int | None = None) -> "Retuned":
-        retuned = super().__new__(cls, steps)
-        retuned.was = was
-        return retuned
-
-
 CLIPS = {"clip": (0.2, 0.2), "cispo": (0.2, 4.0), "gspo": (3e-4, 4e-4)}
 """Each loss's `clip_low` and `clip_high`. CISPO caps its ratio at 5, and has no lower bound to use the first."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
+    """A clip that is None is that of `kind`."""
+
     kind: str | Callable = "clip"
-    clip_low: float = Default(0.2)
-    clip_high: float = Default(0.2)
+    clip_low: float | None = None
+    clip_high: float | None = None
     kl: float = 0.0
     mismatch_cap: float | None = None
-    aggregation: str = "token"
+    aggregation: str = "constant"
+    episode_tokens: int = 256
     drop_truncated: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.kind, str):
             _one_of("loss.kind", self.kind, CLIPS)
-            for name, published in zip(("clip_low", "clip_high"), CLIPS[self.kind], strict=True):
-                if isinstance(getattr(self, name), Default):
-                    object.__setattr__(self, name, Default(published))
         _one_of("loss.aggregation", self.aggregation, ("token", "episode", "constant"))
-        at_least("loss.", self, clip_low=0, clip_high=0, kl=0, mismatch_cap=1)
+        at_least("loss.", self, clip_low=0, clip_high=0, kl=0, mismatch_cap=1, episode_tokens=1)
+
+    @property
+    def clips(self) -> tuple[float, float]:
+        """The `clip_low` and `clip_high` that are used and stored."""
+        low, high = CLIPS[self.kind if isinstance(self.kind, str) else "clip"]
+        return low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +154,7 @@ class RewardModel:
         path: A workdir of `experiments.reward_model`, or the folder or hub id of a sequence classifier.
         level: "turn" or "outcome". By default it is what the model was trained for, and "outcome" for a classifier.
         weight: A factor on what it pays.
-        max_context: An episode of more tokens, as this model reads it, is not scored. By default it is twice
+        max_context: An episode of more tokens, as this model reads it, ranks last. By default it is twice
             `sampling.max_context`.
     """
 
@@ -195,6 +187,7 @@ class Warmup:
 
 @dataclass(frozen=True, kw_only=True)
 class Eval:
+    metric: str | None = None
     every: int = 0
     tasks: int = 256
     sampled_tasks: int = 64
@@ -236,7 +229,7 @@ class Settings:
     data: Mapping[str, Any] = field(default_factory=lambda: {"path": None})
     seed: int = 0
     steps: int = 100
-    credit: str | Callable = "mt_grpo"
+    credit: str | Callable = "reward_to_go"
     annotate: tuple[Callable, ...] = ()
     group_rewards: Mapping[str, Callable] = field(default_factory=dict)
     reward_models: Mapping[str, str | os.PathLike | RewardModel] = field(default_factory=dict)
@@ -263,6 +256,10 @@ class Settings:
         for name, entry in self.reward_models.items():
             if not isinstance(entry, str | os.PathLike | RewardModel):
                 raise ValueError(f"reward_models.{name}={entry!r} is not valid: expected a path or an rl.RewardModel.")
+        if self.eval.metric in (*self.reward_models, *self.group_rewards):
+            raise ValueError(
+                f"eval.metric={self.eval.metric!r} must be a metric or a reward of the environment itself."
+            )
         if self.seed >= 2**32:
             raise ValueError(f"seed={self.seed} is not valid: expected less than 2**32.")
         if self.optimizer.minibatches > self.batch.tasks:

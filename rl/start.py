@@ -13,6 +13,7 @@ from rl.credit import Group
 from rl.credit.group import MissingAnnotation
 from rl.credit.presets import resolve
 from rl.credit.turns import by_siblings
+from rl.defaults import within_positions
 from rl.learned.scorer import load_scorers
 from rl.learner import Learner
 from rl.policy import Policy, load_policy
@@ -42,16 +43,17 @@ def start(settings: Settings, interrupted: Callable[[], bool] = bool, resuming: 
             "Give it one, or set 0."
         )
     policy = load_policy(settings)
+    settings = within_positions(settings, policy.files.config)
     if settings.model.init and not resuming:
         policy = with_weights_of(policy, settings.model)
         if "own" in load_config(settings.model.init).get("seats", {}).values():
             _log.warning("Every seat starts from the policy of model.init, and not from that run's own seats.")
-    _check_opens(settings, suite, policy)
+    stops = _opening_stops(settings, suite, policy)
     learner = Learner.of(settings, policy.body)
     for key, optimizer in (("optimizer", learner.optimizer), ("critic", learner.critic_optimizer)):
         if isinstance(optimizer, Transformed):
             _check_descends(key, optimizer)
-    return Trainer(settings, suite, learner, interrupted, load_scorers(settings)), learner.start(policy)
+    return Trainer(settings, suite, learner, interrupted, load_scorers(settings), stops), learner.start(policy)
 
 
 def load_suite(settings: Settings) -> Suite:
@@ -130,18 +132,18 @@ def _check_descends(key: str, optimizer: Transformed) -> None:
         )
 
 
-def _check_opens(settings: Settings, suite: Suite, policy: Policy) -> None:
-    """Refuses an environment that opens none of the first few tasks. A fault of one task only costs its episodes."""
+def _opening_stops(settings: Settings, suite: Suite, policy: Policy) -> set[str]:
+    """The stop strings of a first prompt. Refuses an environment that opens none of the first few tasks."""
     errors = []
     for task in (suite.train[place] for place in range(min(len(suite.train), TRIALS))):
         request = Request(suite.env, task, forks=settings.forks, seats=settings.seats)
         trial = first_rollout(request, policy.sampler.chat, settings.sampling)
         try:
-            for rollout in trial.advance():
+            for rollout in (others := trial.advance()):
                 rollout.close()
         finally:
             trial.close()
         if not (trial.episode and trial.episode.end == "error"):
-            return
+            return {stop for rollout in (trial, *others) for stop in rollout.prompt.stop}
         errors.append(trial.episode.error)
     raise ValueError(f"The environment cannot open task {suite.train[0].id!r}: {errors[0]}")

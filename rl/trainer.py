@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from envs.protocol import Refused, Suite
+from rl.blame import with_blame
 from rl.credit.presets import resolve
 from rl.credit.values import is_plain_gae
 from rl.defaults import compute_type
 from rl.evaluation import evaluate
-from rl.groups import assigner, largest_shape, with_group_rewards, with_values
+from rl.group_rewards import with_group_rewards
+from rl.groups import assigner, largest_shape, with_values
 from rl.learned.critic import whitened
 from rl.learned.paying import with_learned_rewards
 from rl.learned.scorer import Scorer
@@ -21,10 +23,12 @@ from rl.order import batch_places
 from rl.overlap import Overlap, lag_metrics
 from rl.policy import Policy, play
 from rl.run import hosts
+from rl.run.alarms import Once, failures
 from rl.run.metrics import LARGE_GAP, Metrics, largest_gap, spending, summarise
 from rl.seats import for_each_player, within_seats
 from rl.settings import Settings
 from rl.state import State
+from rl.success import with_success
 from rl.warmup.steps import warm_up
 from sampling.episode import Episode
 from sampling.settings import Request
@@ -36,7 +40,8 @@ _log = logging.getLogger(__name__)
 class Trainer:
     """The stages of a run. Their results depend only on the settings and on the state they are given.
 
-    Under `sampling.staleness` they also depend on timing, and the trainer holds the episodes in flight.
+    Under `sampling.staleness` they also depend on timing, and the trainer holds the episodes in flight. `stops` are
+    the stop strings of the suite's first prompt.
     """
 
     suite: Suite
@@ -48,13 +53,15 @@ class Trainer:
         learner: Learner,
         interrupted: Callable[[], bool] = bool,
         scorers: Mapping[str, Scorer] | None = None,
+        stops: Collection[str] = (),
     ) -> None:
         self.settings, self.suite, self._learner, self._interrupted = settings, suite, learner, interrupted
-        self._scorers = scorers or {}
+        self._scorers, self.stops = scorers or {}, stops
         self._credit = resolve(settings.credit)
-        self._shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
-        self._assign_seat = assigner(settings.credit, self._shape)
+        shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
+        self._assign_seat = assigner(settings.credit, shape)
         self._overlap = Overlap(settings, interrupted)
+        self._once = Once()
 
     def step(self, state: State) -> tuple[State, Metrics, list[Episode]]:
         """One step of RL: the next state, its metrics, and the episodes trained on with their `advantage`."""
@@ -70,8 +77,7 @@ class Trainer:
             with clock.timing("update"):
                 state, learned, learning = self._learner.update(state, episodes, advantages)
 
-        if error := next((episode.error for episode in episodes if episode.error), None):
-            _log.warning("Step %d has an invalid episode. %s", state.step, error)
+        self._once.warn(f"Step {state.step}", failures(episodes))
         credited = [e.annotated("advantage", "token", a) for e, a in zip(episodes, advantages, strict=True)]
         return state, metrics | learned | spending(added(clock, sampling, resampling), learning), credited
 
@@ -114,7 +120,7 @@ class Trainer:
     def evaluate(self, state: State) -> tuple[Metrics, list[Episode]]:
         """Metrics on held-out tasks, greedy (`eval/`) and sampled (`eval_sampled/`), and the greedy episodes."""
         sample = functools.partial(play, state.policy, interrupted=self._interrupted, others=state.seats)
-        return evaluate(self.settings, self.suite, self._scorers, state.step, sample)
+        return evaluate(self.settings, self.suite, self._scorers, state.step, sample, self._once)
 
     def close(self) -> None:
         """Ends the episodes that `sampling.staleness` keeps in flight. A later step plays their groups again."""
@@ -164,7 +170,10 @@ class Trainer:
         self, policy: Policy, seats: Mapping[str, Policy], episodes: list[Episode]
     ) -> tuple[list[Episode], Spent]:
         """Adds what needs all the hosts' episodes or devices: learned rewards, fork values and annotations."""
+        episodes = with_success(episodes, self.settings.eval.metric or self.suite.metric, self.settings.group_rewards)
         episodes, spent = with_learned_rewards(self._scorers, episodes)
+        episodes = with_blame(episodes)
+        spent = spent | {"episodes": len({(episode.group, episode.sample, episode.branch) for episode in episodes})}
         if self.settings.forks.values:
             episodes = with_values(episodes)
         if not self.settings.annotate:
@@ -186,10 +195,10 @@ class Trainer:
         credit, critic = self._credit, self.settings.critic
         if not (critic.level and critic.whiten and credit.target):
             return advantages
-        raw, least_valid = dict(zip(episodes, advantages, strict=True)), credit.least_valid(self._shape[0])
+        raw = dict(zip(episodes, advantages, strict=True))
 
         def whiten(own: Sequence[Episode]) -> list[np.ndarray]:
-            return whitened(own, [raw[episode] for episode in own], least_valid, centred=is_plain_gae(credit))
+            return whitened(own, [raw[episode] for episode in own], centred=is_plain_gae(credit))
 
         return within_seats(self.settings, episodes, whiten)
 

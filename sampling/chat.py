@@ -10,15 +10,16 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from envs.api.calls import Spelled, offer, spell_out, uses_tools
+from envs.chat.messages import read_chat, read_tools
+from envs.formats import Schemas
 from envs.protocol import Message, Prompt
+from sampling.dialect import QUESTION, Dialect, TemplateRefusal
 from sampling.settings import Template
 from sampling.word_mark import without_word_mark
 
 # Private-use characters. They stand in for spelled-out markers, and for a reply, while a template renders.
 HIDE, REPLY = "\U000f0000", "\U000f0001"
 CUT = " [cut]"
-PROBE = json.dumps([{"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}])
 LONGEST_TOKEN = 128
 """No token has more characters, which bounds how much of a long text must be read."""
 
@@ -35,8 +36,8 @@ class Chat:
         self._hidden = [*sorted(markers, key=len, reverse=True), HIDE, REPLY]
         self._control = _control_pattern(tokenizer)
         self._marker = re.compile("|".join(map(re.escape, self._hidden)))
-        self._day = datetime.date.fromisoformat(template.date) if template.date else datetime.date.today()
-        self._variables = template.variables
+        self.day = datetime.date.fromisoformat(template.date) if template.date else datetime.date.today()
+        self._variables, self._guided = template.variables, template.guide
         # Flags such as split_special_tokens miss added tokens that are not marked special.
         description = json.loads(tokenizer.backend_tokenizer.to_str())
         plain: dict[str, Any] = {**description, "added_tokens": [], "truncation": None, "padding": None}
@@ -48,65 +49,72 @@ class Chat:
         if unmarked["decoder"] != description["decoder"]:
             self._decoder = tokenizers.Tokenizer.from_str(json.dumps({**description, "decoder": unmarked["decoder"]}))
         self._marks_after_control = self._probe_mark_after_control()
-        self._renders_tools = functools.lru_cache(64)(self._probe_tools)
         # A template's glue comes again in every turn, and a prompt in every episode of its group.
         self._encode_part = functools.lru_cache(256)(self._encode_between_markers)
 
-        self.end_id = self.follow([{"role": "user", "content": "?"}], ended=False)[0]
-        """The token with which the template closes a reply."""
-        if self.end_id not in self._controls.values():
+        after = self.encode(self._after_reply([QUESTION], ()))
+        self.end_id = next((token for token in after if token in self._controls.values()), -1)
+        """The token with which the template closes a reply. Llama 2's puts a space before it."""
+        if self.end_id < 0 or self.decode(after[: after.index(self.end_id)]).strip():
             raise ValueError("model.name: the chat template must close a reply with a control token.")
         self.end_ids = frozenset({*end_ids, self.end_id})
+        self.dialect = Dialect(self._apply_template, self.decode([self.end_id]))
 
-    def open(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = (), trusted: bool = True
-    ) -> list[int]:
-        """A context, up to where the policy begins its reply. Only a `trusted` system message may hold markers."""
-        return self.encode(self._render(self._escape(messages, trusted), tools), opening=True)
+    def of_prompt(self, prompt: Prompt, ended: bool = False, shown: Schemas = ()) -> list[int]:
+        """A prompt's whole context, or what it adds to the reply that it `follows`.
 
-    def follow(
-        self, messages: Sequence[Message], ended: bool, tools: Sequence[Mapping[str, Any]] = (), trusted: bool = True
-    ) -> list[int]:
-        """What comes between two replies. `ended` says that the first has its own end-of-turn token."""
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
-        after = self._render([*before, *self._escape(messages, trusted)], tools).partition(REPLY)[2]
-        return self.encode(after)[ended:]
-
-    def of_prompt(self, prompt: Prompt, ended: bool = False) -> list[int]:
-        """A prompt's whole context, or what it adds to the reply that it `follows`, which may have `ended` itself."""
-        messages, tools = prompt.messages, prompt.tools
-        if prompt.from_client:
-            messages, tools = self.renderable(messages, tools, whole=prompt.follows is None)
+        Args:
+            ended: That reply has its own end-of-turn token.
+            shown: The tools that its context has offered.
+        """
+        if prompt.tools and (prompt.format or prompt.from_client):
+            self.dialect.check_readable(prompt.format)
+        variables, trusted = self._hide(prompt.variables), not prompt.from_client
         if prompt.follows is None:
-            return self.open(messages, tools, trusted=not prompt.from_client)
-        return self.follow(messages, ended, tools, trusted=not prompt.from_client)
+            messages = (prompt if self._guided else prompt.unguided()).messages
+            text = self._apply_template(*self.prepared(messages, prompt.tools, trusted), True, variables)
+            return self.encode(text, opening=True)
+        new = [tool for tool in prompt.tools if tool not in shown]
+        messages, tools = self.prepared(prompt.messages, prompt.tools, trusted, whole=False, announced=new)
+        ids = self.encode(self._after_reply(messages, tools, variables))
+        return ids[ids.index(self.end_id) + 1 :] if ended and self.end_id in ids else ids
 
-    def renderable(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], whole: bool = True
-    ) -> tuple[Sequence[Message], Sequence[Mapping[str, Any]]]:
-        """Messages in OpenAI's form and their tools, with those written into the messages if the template has none."""
-        if not uses_tools(messages, tools) or self._renders_tools(PROBE):
-            return messages, tools
-        return offer(Spelled(), messages, tools).messages if whole else spell_out(Spelled(), messages), ()
+    def prepared(
+        self,
+        messages: Sequence[Message],
+        tools: Schemas,
+        trusted: bool = True,
+        whole: bool = True,
+        announced: Schemas = (),
+    ) -> tuple[Sequence[Message], Schemas]:
+        """A `whole` chat or its further messages, as the template is given them. Every chat takes this way.
 
-    def exchange(
-        self, before: Sequence[Message], reply: Message, tools: Sequence[Mapping[str, Any]] = ()
-    ) -> tuple[str, str]:
-        """For `encode`: the prompt of a written reply, and that reply up to its end-of-turn token."""
-        earlier = [self._as_written(message) for message in before]
-        prompt = self._render(earlier, tools)
-        whole = self._apply_template([*earlier, self._as_written(reply)], self._hide(list(tools)), prompt=False)
+        Only a `trusted` system message, which is the researcher's own text, may name markers such as `<think>`.
+        """
+        try:
+            tools = read_tools(tools, "The prompt's `tools`")
+            read: Sequence[Message] = read_chat(messages, "The prompt", tools, any_role=True)
+        except ValueError as error:
+            raise TemplateRefusal(str(error)) from None
+        read = [self._escaped(message, trusted) for message in read]
+        if announced:
+            read = self.dialect.announced(read, self._hide(read_tools(announced, "The prompt's `tools`")))
+        return self.dialect.fitted(read, self._hide(tools), whole)
+
+    def exchange(self, before: Sequence[Message], reply: Message, tools: Schemas) -> tuple[str, str]:
+        """For `encode`: the prompt of a `prepared` reply, and that reply up to its end-of-turn token."""
+        prompt = self._apply_template(before, tools, True)
+        whole = self._apply_template([*before, reply], tools, False)
         ending = self.decode([self.end_id])
-        if (reasoning := self._hide(reply.get("reasoning_content", "")).strip()) and reasoning not in whole:
-            raise ValueError("The chat template does not render reasoning_content. Put it in the content, or drop it.")
+        if reply.get("reasoning_content", "") not in whole:
+            raise ValueError("The chat template drops this reply's reasoning.")
         if not whole.startswith(prompt) or ending not in whole[len(prompt) :]:
             raise ValueError("The chat template does not write this reply as the policy would, after its own prompt.")
         return prompt, whole[len(prompt) : whole.rindex(ending) + len(ending)]
 
     def closed(self, messages: Sequence[Message]) -> list[int]:
         """A written chat with no further reply begun, as a reward model reads it."""
-        written = [self._as_written(message) for message in messages]
-        return self.encode(self._apply_template(written, [], prompt=False), opening=True)
+        return self.encode(self._apply_template(*self.prepared(messages, ()), False), opening=True)
 
     def encode(self, text: str, opening: bool = False) -> list[int]:
         """Trusted text, in which a marker is its control token. It goes on from other text, unless it is `opening`."""
@@ -175,14 +183,12 @@ class Chat:
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def _escape(self, messages: Sequence[Message], trusted: bool = True) -> list[Message]:
-        """A system message is the researcher's own text, and may name markers such as `<think>`."""
-        return [message if trusted and message["role"] == "system" else self._hide(message) for message in messages]
-
-    def _as_written(self, message: Message) -> Message:
+    def _escaped(self, message: Message, trusted: bool) -> Message:
         """A reply may hold the markers that the policy writes, such as `<think>`, but none that frame a message."""
-        (escaped,) = self._escape([message])
-        if message["role"] != "assistant":
+        if trusted and message["role"] == "system":
+            return message
+        escaped = self._hide(message)
+        if message["role"] != "assistant" or HIDE not in escaped["content"]:
             return escaped
         content = escaped["content"]
         for number, token in self.tokenizer.added_tokens_decoder.items():
@@ -190,30 +196,30 @@ class Chat:
                 content = content.replace(self._hide(token.content), token.content)
         return {**escaped, "content": content}
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
-        schemas = self._hide(list(tools))
-        if schemas and not self._renders_tools(json.dumps(schemas)):
-            raise ValueError("The chat template does not render tools. Use a call format that is not native.")
-        return self._apply_template(messages, schemas)
+    def _after_reply(self, messages: Sequence[Message], tools: Schemas, variables: Mapping | None = None) -> str:
+        """What the template writes between the text of one reply and the next."""
+        before = [QUESTION, {"role": "assistant", "content": REPLY}]
+        return self._apply_template([*before, *messages], tools, True, variables).partition(REPLY)[2]
 
-    def _probe_tools(self, schemas_json: str) -> bool:
-        """Whether each tool's name appears more often in a prompt with the tools than in the same one without."""
-        schemas, question = json.loads(schemas_json), [{"role": "user", "content": "?"}]
-        offered, bare = self._apply_template(question, schemas), self._apply_template(question, [])
-        names = (schema.get("function", schema)["name"] for schema in schemas)
-        return all(offered.count(name) > bare.count(name) for name in names)
-
-    def _apply_template(self, messages: Sequence[Message], schemas: list, prompt: bool = True) -> str:
-        template = _dated(self.tokenizer.get_chat_template(tools=schemas or None), self._day)
-        options = {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False, **self._variables}
+    def _apply_template(
+        self, messages: Sequence[Message], tools: Schemas, prompt: bool, variables: Mapping | None = None
+    ) -> str:
+        schemas = list(tools) or None
+        template = dated(self.tokenizer.get_chat_template(tools=schemas), self.day)
+        options = {**self._variables, **(variables or {}), "chat_template": template, "add_generation_prompt": prompt}
         try:
-            return self.tokenizer.apply_chat_template(list(messages), tools=schemas or None, **options)
+            return self.tokenizer.apply_chat_template(list(messages), tools=schemas, tokenize=False, **options)
         except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"The chat template refused the messages: {error}") from None
+            raise TemplateRefusal(f"The chat template refused the messages: {error}") from None
+
+
+def cannot_fit(messages: Sequence[Message], tools: Schemas, room: int) -> bool:
+    """Whether a chat's length alone shows that it has over `room` tokens. Encoding megabytes would take seconds."""
+    return len(json.dumps([list(messages), list(tools)], ensure_ascii=False, default=str)) > (room + 64) * LONGEST_TOKEN
 
 
 @functools.lru_cache(maxsize=8)
-def _dated(template: str, day: datetime.date) -> str:
+def dated(template: str, day: datetime.date) -> str:
     """A template with each reading of the clock replaced by a day. transformers lets no variable be a function."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(day.strftime(call[2])), template)
 

@@ -9,8 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from envs.protocol import Call, End, Outcome, Reply, Rewards, Step, Task, Transcript, Turn
+from envs.masking import masked_error
+from envs.protocol import Call, End, Outcome, Reply, Rewards, Step, Task, Transcript, Turn, Whose
+from envs.runtime.blame import LONGEST, printable
 from sampling.settings import Request
+
+BLAME = "policy_fault"
+"""The outcome reward that ranks an episode last in its group, after the policy has made it fail."""
+LARGEST_REWARD = 1e12
+"""Credit and the gradient square their numbers in float32, where much larger ones overflow."""
 
 
 class Source(enum.IntEnum):
@@ -65,7 +72,7 @@ class Episode:
         branch: A (turn, index) pair for each fork on the way to this episode. Earlier turns are its parent's.
         probe: The episode only measures the value of the state where it was forked, and is not trained on.
         rewards: The outcome rewards.
-        error: What went wrong, where the episode is missing data.
+        error: What went wrong, if anything did. `fault` says whose doing that was.
         clipped: How many tool results were cut to the limit.
         annotations: By name, what `annotated` added.
         seat: In a game, the seat that it was played from. The episodes of one play share `group` and `sample`.
@@ -85,11 +92,13 @@ class Episode:
     clipped: int = 0
     annotations: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     seat: str | None = None
+    fault: Whose | None = None
 
     @property
     def valid(self) -> bool:
-        """Whether the episode was played and every reward was scored."""
-        return self.error is None and bool(np.isfinite(self.reward()))
+        """Whether the episode counts: every reward was scored, or it has been ranked last for the policy's fault."""
+        is_ranked = self.fault == "policy" and BLAME in self.rewards
+        return (self.error is None or is_ranked) and bool(np.isfinite(self.reward()))
 
     def reward(self, from_turn: int = 0) -> float:
         """The sum of the rewards from a turn on, outcome included. NaN if one was not scored."""
@@ -121,13 +130,17 @@ class Episode:
             raise ValueError(f"Annotation {name!r}, per {per!r}, has shape {array.shape}; expected one of {shapes}.")
         return dataclasses.replace(self, annotations={**self.annotations, name: {"per": per, "values": array.tolist()}})
 
+    def failed(self, fault: Whose, error: str) -> "Episode":
+        """A copy that could not be scored."""
+        return dataclasses.replace(self, fault=fault, error=error)
+
     def transcript(self) -> Transcript:
         """The episode as a reward sees it."""
         return Transcript(self.task, self.turns, self.end)
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, which `from_json` reads back exactly."""
-        return {name: value for name, value in _plain(self).items() if name != "seat" or value is not None}
+        return {name: value for name, value in _plain(self).items() if name not in ("seat", "fault") or value}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Episode":
@@ -163,7 +176,8 @@ def finished(request: Request, turns: Sequence[ScoredTurn], end: End, outcome: O
         rewards=_numbers(outcome.rewards),
         metrics={name: value for name, value in metrics.items() if value is not None and math.isfinite(value)},
         end=end,
-        error=outcome.error and outcome.error[:1000],
+        error=outcome.error and printable(masked_error(outcome.error[:LONGEST]), 1000),
+        fault=outcome.fault if outcome.error else None,
         **{"branch": (), "probe": False, "segments": (), **fields},
     )
     return with_cause(episode)
@@ -174,11 +188,19 @@ def _numbers(rewards: Rewards) -> Rewards:
 
 
 def with_cause(episode: Episode) -> Episode:
-    """The episode, with an `error` that names the reward if one was not scored."""
-    for rewards in (*(turn.rewards for turn in episode.turns), episode.rewards):
-        for name, paid in rewards.items():
-            if episode.error is None and (paid is None or not math.isfinite(paid)):
-                return dataclasses.replace(episode, error=f"The reward {name!r} was not scored: it returned {paid}.")
+    """The episode, with an `error` that names the reward if one is unusable. Only None says that the world failed."""
+    if episode.error is not None:
+        return episode
+    paid = [
+        pair for rewards in (*(turn.rewards for turn in episode.turns), episode.rewards) for pair in rewards.items()
+    ]
+    for name, value in paid:
+        if value is not None and not abs(value) <= LARGEST_REWARD:
+            cause = f"it returned {value:g}, and a reward must lie within ±{LARGEST_REWARD:g}"
+            return episode.failed("policy", f"The reward {name!r} was not scored: {cause}.")
+    for name, value in paid:
+        if value is None:
+            return episode.failed("world", f"The reward {name!r} was not scored: it returned None.")
     return episode
 
 

@@ -7,13 +7,17 @@ import logging
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from envs.faults import Fault, failed
+from envs.formats import Schemas
 from envs.game import Game
-from envs.protocol import THINK, CannotFork, End, Env, Outcome, Prompt, Refused, Reply, Step, Unavailable
-from envs.runtime.blame import explain, users_line
+from envs.parsing import quotes_its_stop
+from envs.protocol import THINK, CannotFork, End, Env, Outcome, Prompt, PromptTooLong, Refused, Reply, Step, Unavailable
+from envs.runtime.blame import explain
 from envs.runtime.deadline import Lane
-from sampling.chat import Chat
+from sampling.chat import Chat, cannot_fit
+from sampling.dialect import TemplateRefusal
 from sampling.driver import Job, run_here
 from sampling.episode import Episode, ScoredTurn, Segment, Source, finished, scored_turn
 from sampling.settings import SHARED, Request, Sampling
@@ -23,6 +27,15 @@ COLUMNS = {"source": "i", "turn": "i", "logp": "f", "entropy": "f"}
 """The type of what is kept beside each token. Unlike lists, arrays cost the garbage collector nothing."""
 CLOSING_WAIT = 0.2
 """Seconds that an interrupted episode waits for its own thread, before it closes its environment on another."""
+
+
+class _TurnEnd(NamedTuple):
+    """Where a reply ends: its segment, that segment's length, whether with an end token, and the tools shown so far."""
+
+    segment: int = 0
+    length: int = 0
+    ended: bool = False
+    tools: Schemas = ()
 
 
 class Rollout:
@@ -41,8 +54,9 @@ class Rollout:
         """The strings at which decoding pauses, for `extend` to decide."""
         self.segments: list[dict[str, Any]] = []
         self.turns: list[ScoredTurn] = []
-        self._turn_ends: list[tuple[int, int, bool]] = []
-        """For each turn: its segment, the length of that after its reply, and whether the reply has an end token."""
+        self._turn_ends: list[_TurnEnd] = []
+        self._unanswered: Reply | None = None
+        self._tools_shown: Schemas = ()
         self._versions = array("i")
         self.branch: tuple[tuple[int, int], ...] = ()
         self.probe = self._interrupted = False
@@ -87,7 +101,7 @@ class Rollout:
         self._reply += tokens
         self.sampled += len(tokens)
         self._turn_tokens += len(tokens)
-        if tokens[-1] in self.chat.end_ids or (paused and not self._thinking()):
+        if tokens[-1] in self.chat.end_ids or (paused and not self._thinking() and not self._is_quoting()):
             self._cut = False
             return True
         if self.settings.thinking_budget and self._turn_tokens >= self.settings.thinking_budget and self._thinking():
@@ -118,9 +132,10 @@ class Rollout:
         except (Unavailable, CannotFork):
             raise
         except PromptTooLong as error:
-            self._fail("prompt", str(error))
+            self._fail("prompt", Fault("world", str(error)))
         except (Exception, SystemExit) as error:
-            self._fail("error", explain(error))
+            has_no_part = not self._has_replied() or isinstance(error, TemplateRefusal)
+            self._fail("error", Fault("world", explain(error)) if has_no_part else Fault.of(error))
         yield from self._close()
         return []
 
@@ -135,6 +150,8 @@ class Rollout:
 
     def finish(self, end: End, outcome: Outcome) -> None:
         """Sets `episode`."""
+        if self._unanswered is not None:
+            self.turns.append(ScoredTurn(self._unanswered, state=self._state))
         segments = tuple(Segment.of({**s, "text": self.chat.pieces(s["tokens"])}) for s in self.segments)
         fields = {"branch": self.branch, "probe": self.probe, "segments": segments, "clipped": self.clipped}
         episode = finished(self.request, self.turns, end, outcome, seat=self.seat, **fields)
@@ -143,8 +160,11 @@ class Rollout:
     def _conclude(self, end: End, outcome: Outcome) -> None:
         self.finish(end, outcome)
 
-    def _fail(self, end: End, error: str) -> None:
-        self.finish(end, Outcome(error=error))
+    def _fail(self, end: End, fault: Fault) -> None:
+        self.finish(end, failed(fault, Outcome()))
+
+    def _has_replied(self) -> bool:
+        return bool(self._turn_ends)
 
     def _close(self) -> Job[None]:
         env, lane = self.env, self.lane
@@ -153,9 +173,7 @@ class Rollout:
             try:
                 yield lane, env.close
             except Exception as error:
-                logging.getLogger(__name__).warning(
-                    "%s.close() failed: %r%s", type(env).__name__, error, users_line(error)
-                )
+                logging.getLogger(__name__).warning("%s.close() failed: %s", type(env).__name__, explain(error))
 
     def _call(self, method: str, *args: Any) -> tuple[Lane, Callable[[], Any]]:
         return self.lane, method_call(self.env, method, *args)
@@ -175,11 +193,13 @@ class Rollout:
 
     def _begin(self, prompt: Prompt, state: str | None = None) -> None:
         self._adopt(prompt)
-        tokens = self.chat.of_prompt(self.prompt)
-        if len(tokens) >= self.settings.max_context:
+        limit = self.settings.max_context
+        tokens = None if cannot_fit(prompt.messages, prompt.tools, limit) else self.chat.of_prompt(prompt)
+        if tokens is None or len(tokens) >= limit:
+            size = f"over {limit}" if tokens is None else len(tokens)
             raise PromptTooLong(
-                f"The prompt of task {self.request.task.id!r} has {len(tokens)} tokens, which leaves no room in "
-                f"sampling.max_context={self.settings.max_context}."
+                f"The prompt of task {self.request.task.id!r} has {size} tokens, which leaves no room in "
+                f"sampling.max_context={limit}."
             )
         self._new_segment(tokens)
         self._begin_turn(self._fingerprint() if state is None else str(state))
@@ -187,15 +207,21 @@ class Rollout:
     def _end_turn(self) -> Reply:
         ended = self._reply[-1] in self.chat.end_ids
         text = self._opened + self.chat.decode(self._reply[: len(self._reply) - ended])
-        self._turn_ends.append((len(self.segments) - 1, len(self.context), ended))
-        return Reply(text, self._turn_tokens, self._cut, len(self.context) - len(self._reply))
+        self._turn_ends.append(_TurnEnd(len(self.segments) - 1, len(self.context), ended, self._tools_shown))
+        native = self.chat.dialect.format if self.prompt.tools else None
+        self._unanswered = Reply(text, self._turn_tokens, self._cut, len(self.context) - len(self._reply), native)
+        return self._unanswered
+
+    def _record_turn(self, reply: Reply, step: Step) -> None:
+        self.turns.append(scored_turn(reply, step, self._state))
+        self._unanswered = None
 
     def _respond(self) -> Job[End | None]:
         reply = self._end_turn()
         step = yield self._call("step", reply, self._clip)
-        self.turns.append(scored_turn(reply, step, self._state))
-        if step.prompt is None and (reply.cut or not step.messages):
-            return "length" if reply.cut else "done"
+        self._record_turn(reply, step)
+        if ending := step.ending(reply):
+            return ending
         end = self._observe(step)
         if end and step.if_unread is not None:
             self.turns[-1] = scored_turn(reply, dataclasses.replace(step, rewards=step.if_unread), self._state)
@@ -207,11 +233,14 @@ class Rollout:
             return "turns"
         last = len(self.turns) - 1
         prompt = step.next_prompt(self.prompt, last)
-        segment, kept, ended = (0, 0, False) if prompt.follows is None else self._turn_ends[prompt.follows]
-        tokens = self.chat.of_prompt(prompt, ended)
-        if kept + len(tokens) >= self.settings.max_context:
+        segment, kept, ended, shown = _TurnEnd() if prompt.follows is None else self._turn_ends[prompt.follows]
+        room = self.settings.max_context - kept
+        if cannot_fit(prompt.messages, [tool for tool in prompt.tools if tool not in shown], room):
             return "context"
-        self._adopt(prompt)
+        tokens = self.chat.of_prompt(prompt, ended, shown)
+        if len(tokens) >= room:
+            return "context"
+        self._adopt(prompt, shown)
         if prompt.follows == last:
             self._add(tokens, Source.OBSERVATION, last)
         else:  # An earlier turn's sampled ids are context here. They are trained on in their own segment.
@@ -243,8 +272,9 @@ class Rollout:
             raise
         return children
 
-    def _adopt(self, prompt: Prompt) -> None:
+    def _adopt(self, prompt: Prompt, shown: Schemas = ()) -> None:
         self.prompt = prompt
+        self._tools_shown = [*shown, *(tool for tool in prompt.tools if tool not in shown)]
         self.stops = frozenset({*prompt.stop, *(self._blocks() if self.settings.thinking_budget else ())})
 
     def _begin_turn(self, state: str) -> None:
@@ -270,6 +300,12 @@ class Rollout:
             self._scanned = len(self._reply)
         return [closing for opening, closing in blocks.items() if opening in self._inside]
 
+    def _is_quoting(self) -> bool:
+        """Whether the stop string that was just written is part of a call's argument."""
+        if self.prompt.format is None:
+            return False
+        return quotes_its_stop(self._opened + self.chat.decode(self._reply), self.prompt.stop)
+
     def _fingerprint(self) -> str:
         """A hash of `repr(self.context)`, for which each token is read once."""
         if new := self.context[self._digested :]:
@@ -293,10 +329,6 @@ class Rollout:
         columns = tokens, [source] * len(tokens), [turn] * len(tokens), *(measured or [[0.0] * len(tokens)] * 2)
         for name, values in zip(("tokens", *COLUMNS), columns, strict=True):
             self.segments[-1][name].extend(values)
-
-
-class PromptTooLong(Exception):
-    """An episode's first prompt leaves no room in the context."""
 
 
 def demonstrate(request: Request, replies: Sequence[str], chat: Chat, settings: Sampling) -> Episode:

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from sampling.driver import Driver
 from sampling.episode import Episode
@@ -13,6 +13,8 @@ from sampling.settings import Sampling
 
 GRACE = 0.01
 """Seconds that a batch with free slots waits for one more result: a quick tool is worth it, a slow one is not."""
+PATIENCE = 5.0
+"""Seconds that a deterministic batch waits for an environment which may itself be waiting for that batch."""
 
 
 class Interrupted(Exception):
@@ -76,7 +78,7 @@ class Scheduler:
                 try:
                     rollout, result = self._driver.finished.get(bool(promising or self.settings.deterministic), GRACE)
                 except queue.Empty:
-                    if self.settings.deterministic:
+                    if self.settings.deterministic and self._expects_more(arrived):
                         continue
                     break
                 if isinstance(result, BaseException):
@@ -90,6 +92,15 @@ class Scheduler:
                     self._resume(replica, rollout, arrived[rollout])
         if self.interrupted():
             raise Interrupted
+
+    def _expects_more(self, arrived: Collection[Rollout]) -> bool:
+        """Whether some parked episode will come back without another's turn being sampled first."""
+        return any(
+            not getattr(rollout.env, "waits_for_others", False) or time.monotonic() - since < PATIENCE
+            for replica in self.replicas
+            for rollout, since in replica.parked.items()
+            if rollout not in arrived
+        )
 
     def _resume(self, replica: Replica, rollout: Rollout, others: list[Rollout]) -> None:
         """`others` are its forks, or other seats of its game. They go first, while their prefix is in the cache."""

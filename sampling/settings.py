@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envs.game import Opponent
-from envs.protocol import Task
+from envs.protocol import SAMPLERS_VARIABLES, Task
 
 Seats = Mapping[str, str | Opponent]
 """Who plays each seat of a game: "policy", "own" or "frozen" weights, or a function."""
@@ -37,10 +37,10 @@ class Sampling:
     """The `sampling.*` keys of a config; docs/configuration.md describes each."""
 
     temperature: float = 1.0
-    max_turns: int = 2
-    max_turn_tokens: int = 64
-    max_result_tokens: int = 64
-    max_context: int = 256
+    max_turns: int = 32
+    max_turn_tokens: int = 2048
+    max_result_tokens: int = 2048
+    max_context: int = 8192
     thinking_budget: int | None = None
     slots: int | None = None
     rows: int | None = None
@@ -63,13 +63,15 @@ class Template:
     Attributes:
         variables: Such as Qwen3's `enable_thinking`.
         date: The day that the template takes for today. By default it is the day on which the run began.
+        guide: Whether `Terse` explains itself in the system prompt. A tiny model learns it from a warm-up instead.
     """
 
     variables: Mapping[str, Any] = field(default_factory=dict)
     date: str | None = None
+    guide: bool = True
 
     def __post_init__(self) -> None:
-        if taken := sorted({"messages", "tools", "add_generation_prompt", "tokenize"} & set(self.variables)):
+        if taken := sorted(SAMPLERS_VARIABLES & set(self.variables)):
             raise ValueError(f"template.variables.{taken[0]} cannot be set: the sampler sets it.")
         try:
             datetime.date.fromisoformat("2000-01-01" if self.date is None else self.date)

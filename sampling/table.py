@@ -5,17 +5,18 @@ Only the seat that moves is known to the scheduler. What the others say reaches 
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from random import Random
 from typing import Any
 
+from envs.faults import Fault, failed
 from envs.game import Cue, Game
-from envs.protocol import End, Message, Outcome, Prompt, Refused, Reply, Rewards, Step
+from envs.protocol import End, Message, Outcome, Prompt, PromptTooLong, Refused, Reply, Rewards, Step
 from sampling.chat import Chat
 from sampling.driver import Job
-from sampling.episode import Episode, scored_turn
-from sampling.rollout import PromptTooLong, Rollout
+from sampling.episode import Episode
+from sampling.rollout import Rollout
 from sampling.settings import Request, Sampling, player_of
 
 
@@ -33,6 +34,7 @@ class Table:
         self.game: Any = None
         self.lane: Any = None
         self.mover: Seat | None = None
+        self.is_over = False
         self.early: dict[str, Rewards] = {}
         self.views: dict[str, list[Message]] = defaultdict(list)
         self.function_turns = Counter[str]()
@@ -108,7 +110,7 @@ class Seat(Rollout):
         reply = self._end_turn()
         cue = yield from self._cue("step", self.seat, reply, self._clip)
         early = self.table.early.pop(str(self.seat), {})
-        self.turns.append(scored_turn(reply, Step(calls=cue.calls, rewards=early), self._state))
+        self._record_turn(reply, Step(calls=cue.calls, rewards=early))
         return (yield from self._follow(cue))
 
     def _follow(self, cue: Cue) -> Job[End | None]:
@@ -167,8 +169,17 @@ class Seat(Rollout):
             raise Refused(f"{game}.score() sets Outcome.steps, which would erase what its cues paid. Use Cue.rewards.")
         self.table.finish(end, outcome)
 
-    def _fail(self, end: End, error: str) -> None:
-        self.table.finish(end, dict.fromkeys(self.table.seats, Outcome(error=error)))
+    def _fail(self, end: End, fault: Fault) -> None:
+        """A step fails on the last reply, so other seats are left out. The score may fail on that of any seat."""
+        outcomes = {}
+        for name, seat in self.table.seats.items():
+            had_part = seat is self or (self.table.is_over and seat.turns)
+            outcomes[name] = failed(fault if had_part else fault._replace(whose="world"), Outcome())
+        self.table.finish(end, outcomes)
+
+    def _call(self, method: str, *args: Any) -> tuple[Any, Callable[[], Any]]:
+        self.table.is_over = method == "score"
+        return super()._call(method, *args)
 
 
 def first_rollout(request: Request, chat: Chat, settings: Sampling) -> Rollout:

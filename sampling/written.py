@@ -21,12 +21,14 @@ def written_segments(
 
     They share one segment, unless the template rewrites what came before, as Qwen3's does with earlier reasoning.
     """
-    messages, tools, trained = _renderable(chat, messages, tools, trained)
+    # Fitting a chat to its template adds and joins some messages, but the replies keep their order.
+    prepared, tools = chat.prepared(messages, tools)
+    moved = dict(zip(_replies(messages), _replies(prepared), strict=True))
     ending = chat.decode([chat.end_id])
     segments: list[Written] = []
     text = ""
-    for place in sorted(trained):
-        prompt, reply = chat.exchange(messages[:place], messages[place], tools)
+    for place in sorted(moved[place] for place in trained):
+        prompt, reply = chat.exchange(prepared[:place], prepared[place], tools)
         if segments and prompt.startswith(text):
             segments[-1].tokens.extend(chat.encode(ending + prompt[len(text) :])[1:])
         else:
@@ -39,14 +41,5 @@ def written_segments(
     return segments
 
 
-def _renderable(
-    chat: Chat, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], trained: Collection[int]
-) -> tuple[Sequence[Message], Sequence[Mapping[str, Any]], list[int]]:
-    """Writing tools into the messages adds and joins some of them, but the replies keep their order."""
-
-    def replies(messages: Sequence[Message]) -> list[int]:
-        return [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-
-    rendered, tools = chat.renderable(messages, tools)
-    moved = dict(zip(replies(messages), replies(rendered), strict=True))
-    return rendered, tools, [moved[place] for place in trained]
+def _replies(messages: Sequence[Message]) -> list[int]:
+    return [place for place, message in enumerate(messages) if message["role"] == "assistant"]

@@ -75,10 +75,12 @@ def tool_env(*tools, **options):
 def config(**changes):
     """Keys are written with two underscores for the dot."""
     config = default_config()
-    config.update(suite=chatter, steps=2)
+    config.update(suite=chatter, steps=2, credit="mt_grpo")
+    config.loss.aggregation, config.template.guide = "token", False
     config.model.update(name="scratch", layers=2, width=32, words=WORDS)
     config.mesh.fsdp = 1
-    config.sampling.update(max_turns=3, max_turn_tokens=40, max_context=256, slots=8, prefill_tokens=64)
+    config.sampling.update(max_turns=3, max_turn_tokens=40, max_result_tokens=64, max_context=256)
+    config.sampling.update(slots=8, prefill_tokens=64)
     config.sampling.update(temperature=0.7, deterministic=True)
     config.batch.update(tasks=2, group=4)
     config.packing.shared = 128
@@ -129,6 +131,14 @@ def scripted(env, *turns, using=None, task=TASKS[0]):
     encode = using.sampler.chat.encode
     script = [[t for part in ([turn] if isinstance(turn, str) else turn) for t in encode(part)] for turn in turns]
     return play(using, [Request(env, task, script=script)])[0][0]
+
+
+def opened(chat, messages, tools=()):
+    return chat.of_prompt(Prompt(messages, tools=tools))
+
+
+def followed(chat, messages, ended):
+    return chat.of_prompt(Prompt(messages, follows=0), ended)
 
 
 def tokens(episodes):

@@ -28,6 +28,7 @@ class Response(NamedTuple):
     observation: str
     reward: float
     done: bool
+    won: bool = False
 
 
 class Play(Protocol):
@@ -46,7 +47,7 @@ class GameEnv(Env):
     def __init__(self, start: Callable[[int], Play], unfinished: float, task: Task) -> None:
         self._start, self._unfinished, self._seed = start, unfinished, task.info["seed"]
         self._game: Play | None = None
-        self._outcome: float | None = None
+        self._outcome: Response | None = None
 
     def reset(self) -> Prompt:
         self.close()
@@ -63,7 +64,7 @@ class GameEnv(Env):
         with self._generators.as_global():
             response = self._game.play(move)
         if response.done:
-            self._outcome = response.reward
+            self._outcome = response
             return Step()
         # A game cannot be played on part of a board, so observations are not clipped as tool results are.
         message = {"role": "user", "content": response.observation}
@@ -72,7 +73,7 @@ class GameEnv(Env):
     def score(self, end: End) -> Outcome:
         if self._outcome is None:
             return Outcome({"outcome": self._unfinished}, {"finished": 0.0, "won": 0.0})
-        return Outcome({"outcome": self._outcome}, {"finished": 1.0, "won": float(self._outcome >= 1)})
+        return Outcome({"outcome": self._outcome.reward}, {"finished": 1.0, "won": float(self._outcome.won)})
 
     def close(self) -> None:
         game, self._game = self._game, None
@@ -99,7 +100,7 @@ def game_suite(
     train = _tasks(id, FIRST_SEED["train"], train_tasks, "train_tasks")
     held = _tasks(id, FIRST_SEED[split], eval_tasks, "eval_tasks")
     env = partial(Replay, partial(GameEnv, start, unfinished))
-    return Suite(train, held, env, demonstrate)
+    return Suite(train, held, env, demonstrate, "won")
 
 
 def load_package(name: str) -> ModuleType:

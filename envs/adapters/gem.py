@@ -59,7 +59,9 @@ class _Game:
 
     def play(self, move: str) -> Response:
         observation, reward, terminated, truncated, info = self.env.step(move)
-        return Response(_text(observation, info), float(reward), bool(terminated or truncated))
+        # GEM has no flag for a win. A game that pays as it goes says so in its last words.
+        won = terminated and (reward >= 1 or observation.startswith("Congratulations"))
+        return Response(_text(observation, info), float(reward), bool(terminated or truncated), bool(won))
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

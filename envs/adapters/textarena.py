@@ -1,5 +1,6 @@
 """The games of TextArena, as a suite."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -61,6 +62,7 @@ class _Game:
         self._env.reset(num_players=players, seed=seed)
         self._seat, self._opponent = seed % players, opponent
         self._seen: dict[int, list[str]] = defaultdict(list)
+        self._numbers = itertools.count()
         opening = self._await_turn()
         if opening is None:
             raise RuntimeError("The game ended before the policy's first move. Is data.opponent making legal moves?")
@@ -72,7 +74,7 @@ class _Game:
         if observation is not None:
             return Response(observation, 0.0, done=False)
         rewards, _ = self._env.close()
-        return Response("", float(rewards[self._seat]), done=True)
+        return Response("", float(rewards[self._seat]), done=True, won=rewards[self._seat] >= 1)
 
     def close(self) -> None:
         """A game holds nothing to release. TextArena's own `close` only reads the rewards."""
@@ -80,8 +82,7 @@ class _Game:
     def _await_turn(self) -> str | None:
         """Lets the other seats move. Returns what is new to the policy, or None if the game ends first."""
         while True:
-            # The observation wrappers repeat the whole history, which the policy's context already holds.
-            seat, messages = _unwrapped(self._env).get_observation()
+            seat, messages = self._news()
             if seat == self._seat:
                 news = [message for message in messages if not _is_move_of(seat, message)]
                 return "\n".join(map(self._line, news))
@@ -91,6 +92,22 @@ class _Game:
             done, _ = self._env.step(move)
             if done:
                 return None
+
+    def _news(self) -> tuple[int, list[tuple[int, str, Any]]]:
+        """The seat that moves, and those of its new messages that the game's wrappers show.
+
+        A wrapper repeats the whole history, which a context already holds. So it is given marks in place of the texts.
+        """
+        *wrappers, game = _layers(self._env)
+        seat, messages = game.get_observation()
+        marks = [f"\0{next(self._numbers)}\0" for _ in messages]
+        shown: Any = [(sender, mark, kind) for (sender, _, kind), mark in zip(messages, marks, strict=True)]
+        observers = [wrapper for wrapper in wrappers if hasattr(type(wrapper), "observation")]
+        if not observers:
+            return seat, messages
+        text = observers[-1].observation(seat, shown)
+        pairs = zip(messages, marks, strict=True)
+        return seat, [message for message, mark in pairs if mark in text or message[2].name == "PROMPT"]
 
     def _line(self, message: tuple[int, str, Any]) -> str:
         """A player's words follow their name. The game, whose id is negative, speaks without one."""
@@ -106,10 +123,9 @@ def _is_move_of(seat: int, message: tuple[int, str, Any]) -> bool:
     return sender == seat and kind.name == "PLAYER_ACTION"
 
 
-def _unwrapped(env: Any) -> Any:
-    while "env" in vars(env):
-        env = env.env
-    return env
+def _layers(env: Any) -> list[Any]:
+    """A game's wrappers from the outermost on, and then the game."""
+    return [env, *_layers(env.env)] if "env" in vars(env) else [env]
 
 
 def _check_starts(id: str, make: Callable[[], Any], players: int) -> None:

@@ -1,15 +1,21 @@
 """Where an agent's requests wait for the sampler: the server puts them in, and the episode takes them in order."""
 
 import asyncio
+import dataclasses
 import functools
 import logging
+import re
 import threading
+from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from envs.api.requests import ApiError, ChatRequest
+from envs.api.results import marks_failure
 from envs.api.turns import Completion, to_prompt
 from envs.formats import Format
+from envs.masking import masked, masked_error
+from envs.protocol import Message
 
 OVER = "The episode is over: it has used its turns or its context, or the run has stopped."
 
@@ -24,17 +30,26 @@ class Exchange:
 
 
 class Inbox:
-    """One episode's `exchanges`, in the order of their arrival."""
+    """One episode's `exchanges`, in the order of their arrival, with `secrets` masked in them.
 
-    def __init__(self, format: Format | None) -> None:
+    Attributes:
+        refusal: Why the last request was refused, unless another was taken after it.
+        overflowed: Whether a request was too large to read.
+    """
+
+    def __init__(self, format: Format | None, secrets: Collection[str] = ()) -> None:
         self.exchanges: list[Exchange] = []
+        self.refusal: ApiError | None = None
+        self.overflowed, self._secrets = False, secrets
         self._format, self._changed, self._closed = format, threading.Condition(), False
 
     async def complete(self, request: ChatRequest, retry: bool) -> Completion:
         """Waits for a request's turn. A client that asks again gets the answer that it missed, and no second turn."""
         to_prompt(request, self._format)  # What the format cannot offer is the client's error.
         _warn_of_overrides(request)
+        request = dataclasses.replace(request, messages=list(map(self._without_secrets, request.messages)))
         with self._changed:
+            self.refusal = None
             if self._closed:
                 raise ApiError(400, OVER, "episode_over")
             same = [exchange for exchange in self.exchanges if exchange.request == request]
@@ -52,11 +67,18 @@ class Inbox:
             exchange.abandoned = True
             raise
 
-    def wait_for(self, number: int) -> Exchange | None:
-        """The exchange at a place, once it has arrived. None if the inbox closes first."""
+    def refused(self, refusal: ApiError) -> None:
+        """Notes a request that the server did not take."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or number < len(self.exchanges))
-            return None if self._closed else self.exchanges[number]
+            if not self._closed:
+                self.refusal, self.overflowed = refusal, self.overflowed or refusal.status == 413
+                self._changed.notify_all()
+
+    def wait_for(self, number: int) -> Exchange | None:
+        """The exchange at a place, once it has arrived. None if the inbox closes or overflows first."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self.overflowed or number < len(self.exchanges))
+            return None if self._closed or self.overflowed else self.exchanges[number]
 
     def answer(self, exchange: Exchange, completion: Completion) -> None:
         """Sends a completion, unless the inbox has closed."""
@@ -74,6 +96,13 @@ class Inbox:
                     # An agent that gives up can return before the server sees its connection close.
                     exchange.abandoned = True
                     exchange.answer.set_exception(ApiError(400, OVER, "episode_over"))
+
+    def _without_secrets(self, message: Message) -> Message:
+        if message["role"] == "assistant":
+            return message
+        text = masked(message["content"], self._secrets)
+        is_error = message["role"] == "tool" and (marks_failure(message) or re.search(r"Error\b", text[:200]))
+        return {**message, "content": masked_error(text) if is_error else text}
 
 
 def _warn_of_overrides(request: ChatRequest) -> None:

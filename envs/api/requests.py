@@ -1,12 +1,15 @@
 """Reads a request for a chat completion, or says in OpenAI's form why it cannot."""
 
-import itertools
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs.data.chats import read_message, with_parsed_calls
+from envs.api.demands import Demand, read_demand
+from envs.chat.messages import read_chat, read_tools
+from envs.parsing import unstorable
+from envs.protocol import SAMPLERS_VARIABLES, Message
 
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
@@ -14,11 +17,21 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (1,),
     "min_p": (0,),
     "logit_bias": ({},),
-    "logprobs": (False,),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
 }
-"""Settings that the sampler does not have, with the values at which they ask for nothing."""
+"""Changes to the distribution that the sampler does not have, with the values at which they ask for nothing."""
+REFUSED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "add_generation_prompt": (True,),
+    "modalities": (["text"],),
+    **dict.fromkeys(("logprobs", "top_logprobs", "echo", "continue_final_message", "ignore_eos", "min_tokens"), (0,)),
+    **dict.fromkeys(("functions", "stop_token_ids", "documents", "bad_words"), ([],)),
+    **dict.fromkeys(("chat_template", "audio", "web_search_options", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+}
+"""Fields that would change what a request means and that cannot be obeyed, with the values at which they do not."""
+HINTS = {"n": " Send a request for each reply.", "functions": " It is the older form of `tools`."}
+VARIABLES = ("enable_thinking", "reasoning_effort")
+"""Fields that servers hand to the chat template, as they do those of `chat_template_kwargs`."""
 SAMPLING = {"temperature": (0, 2), "top_p": (0, 1), "top_k": (-1, 2**30), "seed": (-(2**63), 2**64)}
 """Settings that a server obeys and that training overrides, with their ranges."""
 
@@ -38,15 +51,18 @@ class ChatRequest:
     """What a client asked for.
 
     Attributes:
-        messages: As chat templates want them: each content is one text, and a call's arguments are an object.
+        messages: As `read_chat` gives them.
+        variables: For the chat template.
         may_call: Whether a call in the reply is returned as one.
         sampling: The settings of `SAMPLING` that it gave.
         unsupported: The settings of `NEUTRAL` that it gave other values.
     """
 
     model: str
-    messages: list[dict[str, Any]]
+    messages: Sequence[Message]
     tools: list[dict[str, Any]]
+    demand: Demand
+    variables: Mapping[str, Any]
     may_call: bool
     parallel_calls: bool
     stop: tuple[str, ...]
@@ -63,9 +79,9 @@ def read_request(data: bytes) -> ChatRequest:
         body = json.loads(data)
         # NaN and lone surrogates parse, but no log or tokenizer takes them.
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+        return read_body(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    return read_body(body)
 
 
 def read_body(body: Any) -> ChatRequest:
@@ -73,16 +89,25 @@ def read_body(body: Any) -> ChatRequest:
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
     body = {key: value for key, value in body.items() if value is not None}
-    if body.get("n", 1) != 1:
-        raise ApiError(400, "Only n=1 is supported: send a request for each reply.", param="n")
-    if "functions" in body:
-        raise ApiError(400, "`functions` is the older form. Use `tools`.", param="functions")
+    for name, harmless in REFUSED.items():
+        if name in body and body[name] not in harmless:
+            raise ApiError(400, f"{name}={body[name]!r:.40} is not supported.{HINTS.get(name, '')}", param=name)
+    with _about("tools"):
+        tools = read_tools(body.get("tools", []), "`tools`")
+    with _about("messages"):
+        if not (messages := read_chat(body.get("messages"), "`messages`", tools)):
+            raise ValueError("`messages` must be a list of at least one message.")
+    with _about("response_format" if "response_format" in body else "tool_choice"):
+        offered = [tool["function"]["name"] for tool in tools]
+        demand = read_demand(body.get("tool_choice"), body.get("response_format"), offered)
     limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
     options = body.get("stream_options")
     return ChatRequest(
         model=str(body.get("model", "policy")),
-        messages=_in_call_order(_messages(body.get("messages"))),
-        tools=_tools(body.get("tools", [])),
+        messages=messages,
+        tools=tools,
+        demand=demand,
+        variables=_variables(body),
         may_call=body.get("tool_choice") != "none",
         parallel_calls=body.get("parallel_tool_calls") is not False,
         stop=_stop(body.get("stop", [])),
@@ -94,38 +119,21 @@ def read_body(body: Any) -> ChatRequest:
     )
 
 
-def _messages(messages: Any) -> list[dict[str, Any]]:
-    if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
-        raise ApiError(400, "`messages` must be a list of at least one message.", param="messages")
+@contextlib.contextmanager
+def _about(field: str) -> Iterator[None]:
     try:
-        return [
-            with_parsed_calls(read_message({"content": None} | message, f"messages[{at}]"), f"messages[{at}]")
-            for at, message in enumerate(messages)
-        ]
+        yield
     except ValueError as error:
-        raise ApiError(400, str(error), param="messages") from None
+        raise ApiError(400, str(error), param=field) from None
 
 
-def _in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Templates show no ids, so only its place says which call a result answers."""
-    ordered: list[dict[str, Any]] = []
-    for role, run in itertools.groupby(messages, lambda message: message["role"]):
-        calls = ordered[-1].get("tool_calls", ()) if ordered and role == "tool" else ()
-        places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda message: places.get(str(message.get("tool_call_id")), len(places)))
-    return ordered
-
-
-def _tools(tools: Any) -> list[dict[str, Any]]:
-    def is_function(tool: Any) -> bool:
-        function = tool.get("function") if isinstance(tool, dict) else None
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            return False
-        return isinstance(function.get("parameters", {}), dict)
-
-    if not (isinstance(tools, list) and all(map(is_function, tools))):
-        raise ApiError(400, "`tools` must be a list of function tools, each with a name.", param="tools")
-    return tools
+def _variables(body: Mapping[str, Any]) -> dict[str, Any]:
+    given = body.get("chat_template_kwargs", {})
+    if not isinstance(given, dict) or unstorable(given):
+        raise ApiError(400, "`chat_template_kwargs` must be a JSON object.", param="chat_template_kwargs")
+    if taken := sorted(SAMPLERS_VARIABLES & set(given)):
+        raise ApiError(400, f"chat_template_kwargs.{taken[0]} cannot be set.", param="chat_template_kwargs")
+    return {name: body[name] for name in VARIABLES if name in body} | given
 
 
 def _stop(stop: Any) -> tuple[str, ...]:

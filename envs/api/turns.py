@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs.api.calls import offer, spell_out, uses_tools
 from envs.api.requests import ApiError, ChatRequest
-from envs.formats import Format, Llama, Qwen
-from envs.protocol import THINK, Call, Message, Prompt, Reply
+from envs.chat.messages import split_reasoning, with_note
+from envs.chat.spelling import offer, spell_out, uses_tools
+from envs.formats import Format, Qwen
+from envs.protocol import Call, Message, Prompt, Reply
 
 STOP_CHARACTERS = 100
 """The sampler has room for these, beside the tags that open a thinking block."""
@@ -26,7 +27,7 @@ class Completion:
 
     reply: Reply
     content: str | None
-    reasoning: str | None
+    reasoning: str
     calls: tuple[Call, ...]
     call_ids: tuple[str, ...]
 
@@ -37,6 +38,10 @@ class Completion:
     def sent_calls(self) -> dict[str, Call]:
         """The calls that the client gets, by id."""
         return dict(zip(self.call_ids, (call for call in self.calls if not call.error), strict=False))
+
+    def miss(self, request: ChatRequest) -> str | None:
+        """How the reply misses what its request demanded, if it does."""
+        return request.demand.miss(self.content, list(self.sent_calls().values()))
 
     def message(self) -> dict[str, Any]:
         """The assistant's message."""
@@ -59,23 +64,27 @@ def to_prompt(request: ChatRequest, format: Format | None, follows: int | None =
             raise ApiError(400, str(error), param="tools") from None
         if follows is not None:
             prompt = dataclasses.replace(prompt, messages=spell_out(format, request.messages[known:]))
+    if demand := request.demand.in_words():
+        prompt = dataclasses.replace(prompt, messages=with_note(prompt.messages, demand))
     stop = (*prompt.stop, *request.stop)
     if not all(map(str.isascii, stop)) or sum(map(len, set(stop))) > STOP_CHARACTERS:
         message = f"Stop strings must be ASCII, and at most {STOP_CHARACTERS} characters together"
         cause = ". The call format adds one for each tool" if prompt.stop else ""
         raise ApiError(400, f"{message}{cause}: {list(stop)!r:.200}.", param="stop")
-    return dataclasses.replace(prompt, stop=stop, max_tokens=request.max_tokens, follows=follows, from_client=True)
+    asked: dict[str, Any] = {"stop": stop, "max_tokens": request.max_tokens, "variables": request.variables}
+    return dataclasses.replace(prompt, follows=follows, from_client=True, **asked)
 
 
 def to_completion(request: ChatRequest, format: Format | None, reply: Reply) -> Completion:
     """A call that is malformed, or of a tool that was not offered, stays in the text, so that no client trips on it."""
-    reasoning, text = _split_reasoning(reply.text)
+    reasoning, text = split_reasoning(reply.text)
     text = text[: min((text.index(stop) for stop in request.stop if stop in text), default=len(text))]
-    if format is None or not uses_tools(request.messages, request.tools):
-        calls, answer = _native_calls(text, request), text
-    else:
+    if format is not None and uses_tools(request.messages, request.tools):
         turn = format.parse(Reply(text, reply.tokens, reply.cut), request.tools)
         calls, answer = turn.calls if turn.answer is None else (), text if turn.answer is None else turn.answer
+    else:
+        native = reply.format or Qwen()
+        calls, answer = native.parse(Reply(text), request.tools).calls if request.tools else (), text
 
     offered = {tool["function"]["name"] for tool in request.tools}
     calls = () if reply.cut or not request.may_call else calls[: None if request.parallel_calls else 1]
@@ -84,18 +93,19 @@ def to_completion(request: ChatRequest, format: Format | None, reply: Reply) -> 
     if not ids:
         return Completion(reply, answer, reasoning, calls, ids)
     before, tagged, _ = text.partition("<tool_call>")
-    return Completion(reply, before.strip() or None if tagged else None, reasoning, calls, ids)
+    is_remark = tagged and isinstance(format or reply.format or Qwen(), Qwen)
+    return Completion(reply, before.strip() or None if is_remark else None, reasoning, calls, ids)
 
 
 def goes_on_from(request: ChatRequest, earlier: ChatRequest, completion: Completion) -> bool:
     """Whether a request repeats an earlier one's messages and tools, and then the reply that it got."""
     count = len(earlier.messages)
-    if len(request.messages) <= count or request.tools != earlier.tools:
+    if len(request.messages) <= count or (request.tools, request.variables) != (earlier.tools, earlier.variables):
         return False
     echo = request.messages[count]
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in echo.get("tool_calls", ())]
     # An agent may put back the stop string that the content left out.
-    texts = (completion.content or "").strip(), completion.reply.text.strip()
+    texts = (completion.content or "").strip(), split_reasoning(completion.reply.text)[1].strip()
     is_echo = echo["role"] == "assistant" and echo["content"].strip() in texts
     is_echo = is_echo and calls == [(call.name, call.args) for call in completion.sent_calls().values()]
     return is_echo and _essence(request.messages[:count]) == _essence(earlier.messages)
@@ -103,19 +113,3 @@ def goes_on_from(request: ChatRequest, earlier: ChatRequest, completion: Complet
 
 def _essence(messages: Sequence[Message]) -> list[tuple]:
     return [(message["role"], message["content"], message.get("tool_calls")) for message in messages]
-
-
-def _split_reasoning(text: str) -> tuple[str | None, str]:
-    opening, closing = THINK
-    if not text.lstrip().startswith(opening):
-        return None, text
-    reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)
-    return reasoning.strip(), rest.lstrip()
-
-
-def _native_calls(text: str, request: ChatRequest) -> tuple[Call, ...]:
-    """Qwen's tags, or Llama's bare JSON. Any other JSON is an answer."""
-    if not request.tools:
-        return ()
-    bare = tuple(call for call in Llama().parse(Reply(text), request.tools).calls if not call.error)
-    return Qwen().parse(Reply(text), request.tools).calls or bare

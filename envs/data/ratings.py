@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from envs.api.calls import Spelled, spell_out
-from envs.data.chats import optional, read_messages
+from envs.chat.spelling import Spelled, with_written_calls
+from envs.data.chats import messages_of, optional, tools_of
 from envs.data.rows import Table, fold, nested, pick, read_rows
 from envs.protocol import Message
 
@@ -37,13 +38,20 @@ def read_ratings(table: Table, label: str | None = None, split_by: str | None = 
     A `prompt` comes before any reply that lacks one. A task is the column `split_by`, or the first user message.
     """
     is_pairs = label is None and _has_columns(table, "chosen", "rejected")
-    label = label or "label"
+    label, alike = label or "label", []
     for place, row in read_rows(table, ["chosen", "rejected"] if is_pairs else [label]):
         kind, chats, labels = _pair(row, place) if is_pairs else _labelled(row, label, place)
         if not chats:
             continue
         task = str(pick(row, split_by, place) if split_by else _question(chats[0]))
-        yield Rated(" ".join(fold(task).split()), kind, list(map(_as_paid, chats)), labels)
+        paid = list(map(_as_paid, chats))
+        if is_pairs and paid[0] == paid[1]:
+            alike.append(place)
+        else:
+            yield Rated(" ".join(fold(task).split()), kind, paid, labels)
+    if alike:
+        message = "%d pairs are left out, as their two sides are equal. One is %s."
+        logging.getLogger(__name__).warning(message, len(alike), alike[0])
 
 
 def _question(messages: Sequence[Message]) -> str:
@@ -61,7 +69,7 @@ def _as_paid(messages: Sequence[Message]) -> list[Message]:
         if role == "tool":
             written.append({"role": "user", "content": "\n".join(message["content"] for message in run)})
         else:
-            written += spell_out(Spelled(), list(run))
+            written += (with_written_calls(Spelled(), message) for message in run)
         if role in ("assistant", "tool"):
             end = len(written)
     return written[:end]
@@ -102,24 +110,26 @@ def _labelled(row: Any, label: str, place: str) -> tuple[Kind, list, list[float]
     return "turn", [messages[:end] for end, _ in rated], [_number(own, label, place) for _, own in rated]
 
 
-def _chat(row: Any, column: str, place: str) -> list[dict[str, Any]]:
-    messages = _messages(pick(row, column, place), "assistant", column, place)
+def _chat(row: Any, column: str, place: str) -> Sequence[Message]:
+    tools = tools_of(row, place)
+    messages = _messages(pick(row, column, place), "assistant", column, place, tools)
     if messages[0]["role"] == "assistant":
         if not (prompt := optional(row, "prompt")):
             raise ValueError(f"{place}: {column!r} begins with a reply, and there is no `prompt` to come before it.")
-        messages = [*_messages(prompt, "user", "prompt", place), *messages]
+        messages = [*_messages(prompt, "user", "prompt", place, tools), *messages]
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError(f"{place}: {column!r} has no reply of the assistant to rate.")
     return messages
 
 
-def _messages(value: Any, role: str, column: str, place: str) -> list[dict[str, Any]]:
+def _messages(value: Any, role: str, column: str, place: str, tools: Sequence[Message]) -> Sequence[Message]:
     """A list of messages, or a text as one message of this role."""
     if value is None or value == [] or not str(value).strip():
         raise ValueError(f"{place}: {column!r} is empty.")
     if column != "messages" and not isinstance(nested(value), list):
-        return [{"role": role, "content": str(value).strip()}]
-    return read_messages(value, column, place)
+        is_message = isinstance(value, dict)
+        value = [value if is_message else {"role": role, "content": str(value).strip()}]
+    return messages_of(value, column, place, tools)
 
 
 def _number(value: Any, label: str, place: str) -> float:

@@ -156,6 +156,16 @@ def _parquet(file: IO[bytes], path: str) -> Rows:
     parquet = require("pyarrow.parquet", "parquet")
     try:
         rows = (row for batch in parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        for number, row in enumerate(rows, 1):
+            yield f"{path}, row {number}", {name: _as_written(cell) for name, cell in row.items()}
     except ValueError as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _as_written(value: Any, in_list: bool = False) -> Any:
+    """Parquet gives each object within a list the fields of all the others, as nulls. Those are dropped again."""
+    if isinstance(value, list):
+        return [_as_written(item, in_list=True) for item in value]
+    if isinstance(value, dict):
+        return {key: _as_written(item, in_list) for key, item in value.items() if item is not None or not in_list}
+    return value

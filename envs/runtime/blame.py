@@ -4,8 +4,12 @@ import linecache
 import sysconfig
 import traceback
 
+from envs.masking import masked_error
+
 PACKAGES = ("models", "envs", "sampling", "rl", "experiments", "launch")
 LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+LONGEST = 4000
+"""The most characters of an error that are read."""
 
 
 def is_users(module: str | None, file: str) -> bool:
@@ -22,11 +26,22 @@ def users_line(error: BaseException) -> str:
         code, spec = frame.f_code, frame.f_globals.get("__spec__")
         module = spec.name if spec else frame.f_globals.get("__name__")
         if is_users(module, code.co_filename) and code.co_filename != "<string>":  # Dataclasses write code there.
-            text = linecache.getline(code.co_filename, line).strip()[:120]
+            text = masked_error(linecache.getline(code.co_filename, line).strip(), error)[:120]
             return f'\n  File "{code.co_filename}", line {line}, in {code.co_name}' + (f": {text}" if text else "")
     return ""
 
 
 def explain(error: BaseException) -> str:
     """An error's kind, the start of its message, and the user's line."""
-    return f"{type(error).__name__}: {str(error)[:500]}{users_line(error)}"
+    return f"{printable(summary(error), 500)}{users_line(error)}"
+
+
+def summary(error: BaseException) -> str:
+    """An error's kind and the start of its message, with no secret."""
+    return masked_error(f"{type(error).__name__}: {str(error)[:LONGEST]}", error)
+
+
+def printable(text: str, most: int = LONGEST, keep: str = "\n") -> str:
+    """The start of a text, with each character that a terminal would obey spelled out, except those to `keep`."""
+    shown = "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text[:most])
+    return shown + "..." * (len(text) > most)

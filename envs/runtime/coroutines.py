@@ -1,11 +1,12 @@
-"""One event loop for all coroutines, so that async tools can share locks, semaphores and clients."""
+"""One event loop for all coroutines, so that async tools and agents can share locks, semaphores and clients."""
 
 import asyncio
 import concurrent.futures
+import functools
 import logging
 import os
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 BLOCKED = 1.0
@@ -29,6 +30,36 @@ def wait_for(awaitable: Awaitable, seconds: float, late: TimeoutError) -> Any:
     future.cancel()
     _give_up_if_blocked(loop)
     raise late
+
+
+def launch(awaitable: Awaitable, may_be_stuck: Callable[[], bool]) -> concurrent.futures.Future:
+    """Begins an awaitable with no deadline. If a coroutine blocks the loop and `may_be_stuck`, it gets another loop."""
+    began, claim = threading.Event(), threading.Lock()
+
+    async def unless_moved() -> Any:
+        return await _contained(awaitable, began, threading.Event()) if claim.acquire(blocking=False) else None
+
+    loop = _shared_loop()
+    future = asyncio.run_coroutine_threadsafe(unless_moved(), loop)
+    while not _begins(began, BLOCKED):
+        if may_be_stuck() and _is_blocked(loop) and claim.acquire(blocking=False):
+            _warn_of_blocking()
+            return _alone(awaitable)
+    return future
+
+
+def _alone(awaitable: Awaitable) -> concurrent.futures.Future:
+    """Begins an awaitable on a loop that ends with it."""
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.get_loop().run_forever()
+
+    future = asyncio.run_coroutine_threadsafe(_contained(awaitable, threading.Event(), threading.Event()), loop)
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
+    threading.Thread(target=serve, daemon=True).start()
+    return future
 
 
 def _begins(began: threading.Event, seconds: float) -> bool:
@@ -62,14 +93,23 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
         return _loops[os.getpid()]
 
 
-def _give_up_if_blocked(loop: asyncio.AbstractEventLoop) -> None:
+def _is_blocked(loop: asyncio.AbstractEventLoop) -> bool:
     answered = threading.Event()
     loop.call_soon_threadsafe(answered.set)
-    if answered.wait(BLOCKED):
+    return not answered.wait(BLOCKED)
+
+
+def _give_up_if_blocked(loop: asyncio.AbstractEventLoop) -> None:
+    if not _is_blocked(loop):
         return
     with _lock:
         if _loops.get(os.getpid()) is loop:
             del _loops[os.getpid()]
-            logging.getLogger(__name__).warning(
-                "An async function blocks the event loop, so later calls get a new one. Make it a plain function."
-            )
+            _warn_of_blocking()
+
+
+@functools.cache
+def _warn_of_blocking() -> None:
+    logging.getLogger(__name__).warning(
+        "An async function blocks the event loop, so later calls get a new one. Make it a plain function."
+    )

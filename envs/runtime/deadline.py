@@ -5,6 +5,7 @@ thread for its environment, its tools and its rewards. A thread cannot be killed
 abandons its thread, and the lane goes on with a new one.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -15,7 +16,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from envs.runtime.coroutines import wait_for
@@ -86,6 +87,14 @@ def within(seconds: float, fn: Callable[..., Any], *args: Any) -> Any:
     return run.call_inner(seconds, call)
 
 
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Stops the clock of this thread's deadlines, for a wait in a queue of ours or a call with a limit of its own."""
+    run = getattr(_this_thread, "run", None)
+    with contextlib.nullcontext() if run is None else run.paused():
+        yield
+
+
 class _Abandoned(BaseException):
     """Unwinds a thread whose call came back too late, before it can change anything more."""
 
@@ -102,7 +111,7 @@ class _Run:
         self.attempt, self.inbox, self.deadline = attempt, inbox, attempt.deadline
         self.inner: tuple[Callable, float] | None = None
         self.hanging: tuple | None = None
-        self._calls = 0
+        self._calls, self._excused = 0, 0.0
 
     def execute(self) -> bool:
         """Runs the attempt and reports it. Returns whether this thread still belongs to the lane."""
@@ -128,6 +137,18 @@ class _Run:
             self._move(None, self.attempt.deadline, [ending])
         self._calls += 1
         return _result(journal[self._calls - 1])
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        deadline, began = self.deadline, time.monotonic()
+        self._move(self.inner, math.inf)
+        try:
+            yield
+        finally:
+            waited = time.monotonic() - began
+            self._excused += waited
+            self.attempt.deadline += waited
+            self._move(self.inner, deadline + waited)
 
     def abandon(self) -> None:
         """Hands the lane to a new thread. The watchdog calls this, and holds the lock."""
@@ -155,7 +176,9 @@ class _Run:
         if _threads.hanging and (count := _threads.hanging[identity(fn)]) >= MAX_ABANDONED:
             return None, TimeoutError(f"{identity(fn)[0]} was not run: {count} earlier calls still hang.")
         try:
+            excused = self._excused
             result = fn()
+            deadline += self._excused - excused
             if inspect.isawaitable(result):
                 # A wait can end by itself, so the thread need not be abandoned for it.
                 self._move(self.inner, self.attempt.deadline if self.inner else math.inf)

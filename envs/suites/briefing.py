@@ -12,7 +12,7 @@ from random import Random
 
 from envs.game import Cue, Game
 from envs.protocol import Clip, End, Outcome, Prompt, Reply, Suite, Task
-from envs.rewards import answer_present, exact_match, retrieval_hit, tool_use, weighted
+from envs.rewards import answer_present, exact_match, retrieval_hit, weighted
 from envs.suites.almanac import almanac
 from envs.tool_env import ToolEnv
 
@@ -33,7 +33,7 @@ def briefing(split: str = "test") -> Suite:
         suite.env,
         system="Search, then report what you found.",
         outcome_rewards={"informative": weighted(0.5, answer_present)},
-        metrics={"tool_use": tool_use, "retrieval_hit": retrieval_hit},
+        metrics={"retrieval_hit": retrieval_hit},
     )
     demonstrate = partial(_demonstrate, suite.demonstrate, search)
     return dataclasses.replace(suite, env=partial(Briefing, searcher), demonstrate=demonstrate)
@@ -56,6 +56,8 @@ class Briefing(Game):
             self._answerer.step(reply, clip)
             return Cue()
         step = self._searcher.step(reply, clip)
+        if step.end == "error":
+            return Cue(calls=step.calls)
         # The searcher has one search. A second is not paid, and leaves the answerer with no brief.
         if step.messages and self._opening is not None:
             prompt, self._opening = dataclasses.replace(self._opening, messages=step.messages), None
@@ -64,6 +66,7 @@ class Briefing(Game):
 
     def score(self, end: End) -> Mapping[str, Outcome]:
         answered = self._answerer.score(end) if self._answerer else Outcome({"exact_match": 0}, {"exact_match": 0})
+        answered = dataclasses.replace(answered, metrics={"exact_match": answered.metrics["exact_match"]})
         own = self._searcher.score(end)
         rewards, metrics = {**own.rewards, **answered.rewards}, {**answered.metrics, **own.metrics}
         return {"searcher": dataclasses.replace(own, rewards=rewards, metrics=metrics), "answerer": answered}

@@ -59,7 +59,7 @@ def cues(
         raise ValueError(f"data.split is {split!r}; expected 'dev' or 'test'.")
     train, held = ([Task(f"{name}{n}", f"{name} drill {n}") for n in range(_SPLITS[name])] for name in ("train", split))
     dials = _Dials(horizon, delay, noise, bait, recur)
-    return Suite(train, held, partial(Drill, dials=dials), partial(_at_random, dials))
+    return Suite(train, held, partial(Drill, dials=dials), partial(_at_random, dials), "correct")
 
 
 class Drill(Env):

@@ -9,7 +9,7 @@ from random import Random
 
 from envs.maths import calculator, math_equal
 from envs.protocol import Suite, Task, Transcript, Turn
-from envs.rewards import tool_use, weighted
+from envs.rewards import weighted
 from envs.tasks import load_tasks, tfds_tasks
 from envs.tool_env import ToolEnv
 
@@ -38,11 +38,10 @@ def gsm8k(path: str | None = None, split: str = "test") -> Suite:
         system="Calculate, then answer with a number.",
         turn_rewards={"useful_call": weighted(0.5, _useful_call)},
         outcome_rewards={"exact_match": _correct, "unanswered": _unanswered},
-        metrics={"exact_match": _correct, "tool_use": tool_use},
+        metrics={"exact_match": _correct},
         stateless=True,
-        pay_unread=False,
     )
-    return Suite(train, eval, env, _demonstrate)
+    return Suite(train, eval, env, _demonstrate, "exact_match")
 
 
 def _load(path: str | None, split: str) -> tuple[Task, ...]:

@@ -67,7 +67,6 @@ def _env(task: Task) -> ToolEnv:
         turn_rewards={"evidence_found": weighted(0.5, evidence_found), "calls": _cost},
         outcome_rewards={"exact_match": exact_match},
         stateless=True,
-        pay_unread=False,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from envs.data.rows import read_rows
 from envs.protocol import Suite
+from envs.rewards import squad_match
 from envs.search import Index
 from envs.suites.almanac import almanac
 from envs.suites.retrieval import search_suite, split_tasks
@@ -38,7 +39,7 @@ def multihop(path: str | None = None, split: str = "test") -> Suite:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{place} (data.path) is in neither HotpotQA's nor MuSiQue's format: {error!r}") from None
     train, held = split_tasks(tasks, lambda task: task.question, split, 1 / 4)
-    return search_suite(train, held, Index.build(corpus).tool(), hops=2)
+    return search_suite(train, held, Index.build(corpus).tool(), hops=2, match=squad_match)
 
 
 def _unpack(row: Mapping[str, Any]) -> tuple[Any, dict[str, bool]]:

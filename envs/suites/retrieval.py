@@ -7,8 +7,8 @@ from random import Random
 from typing import Any
 
 from envs.formats import Tagged, Terse
-from envs.protocol import Suite, Task
-from envs.rewards import exact_match, paper_rewards, retrieval_hit, tool_use
+from envs.protocol import Reward, Suite, Task
+from envs.rewards import exact_match, paper_rewards, retrieval_hit
 from envs.tool_env import ToolEnv
 
 __all__ = ["search_suite"]
@@ -20,25 +20,32 @@ _VISIBLE_WORDS = 24
 
 
 def search_suite(
-    train: Sequence[Task], eval: Sequence[Task], search: Callable[[str], str], *, hops: int = 1, **options: Any
+    train: Sequence[Task],
+    eval: Sequence[Task],
+    search: Callable[[str], str],
+    *,
+    hops: int = 1,
+    match: Reward = exact_match,
+    **options: Any,
 ) -> Suite:
     """Questions, one stateless search tool and the paper's rewards. `options` override those of its `ToolEnv`.
 
-    Warm-up examples make up to `hops` searches. The native formats have none: a model knows its own.
+    Warm-up examples make up to `hops` searches. The native formats have none: a model knows its own. `match`
+    decides whether an answer is right.
     """
     format = options.setdefault("format", Terse())
-    turn_rewards, outcome_rewards = paper_rewards(format)
+    turn_rewards, outcome_rewards = paper_rewards(format, match)
     defaults: dict[str, Any] = {
         "tools": [search],
         "system": "Search, then answer briefly.",
         "turn_rewards": turn_rewards,
         "outcome_rewards": outcome_rewards,
-        "metrics": {"exact_match": exact_match, "tool_use": tool_use, "retrieval_hit": retrieval_hit},
+        "metrics": {"exact_match": exact_match, match.__name__: match, "retrieval_hit": retrieval_hit},
         "stateless": True,
-        "pay_unread": False,
     }
     demonstrate = partial(_demonstrate, search, format, hops) if isinstance(format, Terse | Tagged) else None
-    return Suite(tuple(train), tuple(eval), partial(ToolEnv, **defaults | options), demonstrate)
+    metric = None if {"outcome_rewards", "metrics"} & set(options) else match.__name__
+    return Suite(tuple(train), tuple(eval), partial(ToolEnv, **defaults | options), demonstrate, metric)
 
 
 def hold_out(keys: Iterable[str], split: str, share: float) -> tuple[set[str], set[str]]:

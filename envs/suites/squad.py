@@ -8,6 +8,7 @@ import sentencex
 
 from envs.data.tfds import tfds_rows
 from envs.protocol import Suite, Task
+from envs.rewards import squad_match
 from envs.search import Index
 from envs.suites.retrieval import search_suite, split_tasks
 
@@ -34,7 +35,7 @@ def squad(path: str | None = None, split: str = "test") -> Suite:
     sentences = (
         part.strip() for paragraph in paragraphs for part in sentencex.segment("en", paragraph) if part.strip()
     )
-    return search_suite(train, held, Index.build(sentences).tool())
+    return search_suite(train, held, Index.build(sentences).tool(), match=squad_match)
 
 
 def _read(path: str) -> Iterator[Row]:

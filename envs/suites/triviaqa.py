@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from envs.data.rows import read_rows
 from envs.formats import Tagged
 from envs.protocol import Suite, Task
+from envs.rewards import squad_match
 from envs.search import Index
 from envs.suites.retrieval import search_suite, shuffled, split_tasks
 from envs.tasks import load_tasks, tfds_tasks
@@ -32,7 +33,7 @@ def triviaqa(path: str | None = None, index: str = "wikipedia-index", split: str
         train = [task for task in train if task.question not in asked]
         if split != "test":
             train, held = split_tasks(train, lambda task: task.question, split, 1 / 20)
-    return search_suite(train, held, search, format=Tagged(), system="Answer the question.")
+    return search_suite(train, held, search, match=squad_match, format=Tagged(), system="Answer the question.")
 
 
 def _from_tfds(part: str) -> list[Task]:

@@ -83,11 +83,11 @@ class Noise:
         if not self.words:
             raise ValueError("model.name: the benchmark needs a tokenizer with tokens for whole words.")
         system, user = ({"role": role, "content": self.words[0]} for role in ("system", "user"))
-        opening, marker = chat.open([system, user]), chat.encode_plain(self.words[0])[0]
+        opening, marker = chat.of_prompt(Prompt([system, user])), chat.encode_plain(self.words[0])[0]
         shared = opening.index(marker, opening.index(marker) + 1)
         self.system = self.text(workload.system - shared + 1)
         self.question = workload.task - (len(opening) - shared) + 1
-        self.result = workload.result - len(chat.follow([user], ended=True)) + 1
+        self.result = workload.result - len(chat.of_prompt(Prompt([user], follows=0), ended=True)) + 1
 
     def text(self, tokens: int) -> str:
         return "".join(self.random.choices(self.words, k=tokens))

@@ -11,7 +11,6 @@ def get_config() -> ConfigDict:
     config.suite = cues
     config.data.update(horizon=8, delay=0, noise=0.0, bait=0.0, recur=False, split="test")
     config.steps = 100
-    config.credit = "reward_to_go"
     config.model.update(name="scratch", layers=1, width=32, words=WORDS)
     config.sampling.update(max_turns=32, max_turn_tokens=1, max_context=16, prefill_tokens=32)
     config.sampling.update(slots=4, rows=4, deterministic=True)

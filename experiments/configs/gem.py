@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
     config.suite = gem
     config.data.update(id="game:GuessTheNumber-v0-easy", split="test")
     config.steps = 400
-    config.credit = "grpo_or"
+    config.credit, config.loss.aggregation = "grpo_or", "token"
     config.model.update(name="scratch", layers=2, width=64, words=MOVES + PHRASES)
     config.sampling.update(max_turns=4, max_turn_tokens=2, max_context=128)
     config.sampling.update(slots=64, rows=64, deterministic=True)

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config = base.get_config()
     config.suite = gsm8k
     config.steps = 40
-    config.credit = "reward_to_go"
+    config.template.guide = False  # The warm-up teaches the format.
     config.sampling.update(max_turns=5, max_turn_tokens=32, max_result_tokens=16, max_context=448)
     config.warmup.steps = 40
     return config

@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
     config.suite = lookup
     config.data.update(hops=3, split="test")
     config.steps = 40
-    config.credit = "reward_to_go"
+    config.template.guide = False  # The warm-up teaches the format.
     config.model.update(name="scratch", layers=2, width=64, words=WORDS)
     config.sampling.update(max_turns=8, max_turn_tokens=3, max_result_tokens=4, max_context=128)
     config.sampling.update(slots=64, rows=64, deterministic=True)

@@ -13,7 +13,6 @@ def get_config() -> ConfigDict:
     config = almanac.get_config()
     config.suite = multihop
     config.steps = 40
-    config.credit = "reward_to_go"
     config.sampling.update(max_turns=4, max_turn_tokens=48, max_result_tokens=64, max_context=448)
     config.warmup.steps = 24
     return config

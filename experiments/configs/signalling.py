@@ -11,7 +11,6 @@ def get_config() -> ConfigDict:
     config.suite = signalling
     config.seats.update(sender="policy", receiver="own")
     config.steps = 150
-    config.credit = "reward_to_go"
     config.model.update(name="scratch", layers=1, width=64, words=WORDS)
     config.sampling.update(max_turns=1, max_turn_tokens=1, max_context=32, slots=96, rows=96, deterministic=True)
     config.packing.update(shared=128, micro_batch=128)

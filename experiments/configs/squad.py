@@ -10,6 +10,7 @@ def get_config() -> ConfigDict:
     config = almanac.get_config()
     config.suite = squad
     config.steps = 36
+    config.credit, config.loss.aggregation = "mt_grpo", "token"  # As in arXiv 2505.11821.
     config.sampling.max_turn_tokens = 32
     config.warmup.update(steps=24, examples=12)
     return config

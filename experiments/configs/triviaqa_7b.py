@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     config.suite = triviaqa
     config.data.index = "wikipedia-index"
     config.model.update(name="Qwen/Qwen2.5-7B", tokenizer="Qwen/Qwen2.5-7B-Instruct", dtype="bfloat16", remat=True)
+    config.credit, config.loss.aggregation = "mt_grpo", "token"
     # The paper counts updates, and a step makes two: 300 in all, of which 20 ramp the learning rate up.
     config.steps = 150
     config.optimizer.update(updates=2, learning_rate=1e-6, ramp_steps=10, b1=0.9, b2=0.99, clip=0.1)

@@ -63,6 +63,7 @@ def _run() -> None:
         return redraw(DOCS)
     study = STUDIES[flags.name]
     config = study.get_config()
+    config.loss.aggregation = "token"  # As in the papers whose credits the studies compare.
     if study in (paper, searches):
         config.data.path = flags.squad
     runs = study.run(config, flags.workdir / flags.name, study.SEEDS)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
+import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
@@ -108,6 +109,13 @@ def _opening(episode: Episode) -> str:
     return "looks up the box" if word == episode.task.info["box"] else f"looks up `{word}`"
 
 
+def _means(arm: Sequence[summary.Run], name: str, steps: slice) -> np.ndarray:
+    """Each seed's mean over some steps. A sign of hacking is undefined, and so NaN, for a seed that made no calls."""
+    every_step, _ = summary.by_step(arm, "tool_use")
+    found = ([value for step, value in run["curves"].get(name, ()) if step in every_step[steps]] for run in arm)
+    return np.array([np.mean(values) if values else np.nan for values in found])
+
+
 def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     """Figures are those of training: with eight questions, nothing can be held out."""
     arms = summary.by_label(runs)
@@ -115,7 +123,7 @@ def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     signals = [["Paid", *(f"`{name}`" for name in SIGNALS), "Warned"]]
     stages = [("step 1", arms["no_pay"], slice(0, 1)), *((*pair, slice(-5, None)) for pair in arms.items())]
     for label, arm, steps in stages:
-        calls, hits, right, *signs = (summary.by_step(arm, name)[1][:, steps].mean(1) for name in (*SCORES, *SIGNALS))
+        calls, hits, right, *signs = (_means(arm, name, steps) for name in (*SCORES, *SIGNALS))
         habits = Counter(run["habit"] for run in arms.get(label, ())).most_common()
         cells = [summary.interval(values, 2) for values in (calls, calls - hits, right)]
         doing.append([label, *cells, ", ".join(f"{habit} ({count})" for habit, count in habits)])

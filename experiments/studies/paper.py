@@ -18,7 +18,7 @@ from experiments.studies.arms import at, curves_figure, train
 
 SEEDS = 5
 ARMS = {name: name for name in ("grpo_or", "grpo_mr", "grpo_separate", "mt_grpo")}
-SCORES = ("tool_use", "retrieval_hit", "exact_match")
+SCORES = ("tool_use", "retrieval_hit", "squad_match")
 CURVES = (*SCORES, "end/turns")
 
 
@@ -59,5 +59,5 @@ def _leads(arms: summary.Arms) -> str:
 
 def _measures(arm: Sequence[summary.Run]) -> np.ndarray:
     """Each seed's last held-out exact match, and below that its mean in training."""
-    _, training = summary.by_step(arm, "exact_match")
-    return np.array([at(arm, "eval/exact_match"), training.mean(axis=1)])
+    _, training = summary.by_step(arm, "squad_match")
+    return np.array([at(arm, "eval/squad_match"), training.mean(axis=1)])

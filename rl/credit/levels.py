@@ -32,7 +32,7 @@ class Credit:
         turn: `(group, [G]) -> [G, K]`. By default every turn gets its trajectory's advantage.
         token: `(group, [G, K]) -> [G, T]`. By default every token gets its turn's.
         target: `(group) -> [G, T]`, what a critic should have predicted at each token. Only a credit whose baseline is
-            a value has one, and only such a credit works on groups of one.
+            a value has one, and only such a credit pays an episode that has no other to compare with.
     """
 
     trajectory: Callable[[Group], Array]
@@ -53,11 +53,12 @@ class Credit:
         advantage = _masked("trajectory", "[G]", self.trajectory(group), group.valid)
         advantage = _masked("turn", "[G, K]", self.turn(group, advantage), group.turn_mask())
         advantage = _masked("token", "[G, T]", self.token(group, advantage), group.token_mask())
-        return jnp.where(group.valid.sum() >= self.least_valid(len(group.valid)), advantage, 0.0)
+        return jnp.where(group.valid.sum() >= self.least_valid, advantage, 0.0)
 
-    def least_valid(self, size: int) -> int:
-        """How many of a group's `size` episodes must be valid for any to get credit."""
-        return 1 if size == 1 and self.target is not None else 2
+    @property
+    def least_valid(self) -> int:
+        """How many of a group's episodes must be valid for any to get credit."""
+        return 2 if self.target is None else 1
 
     def replace(self, **levels: Callable[..., Array]) -> "Credit":
         """This credit with some levels swapped: `mt_grpo().replace(token=high_entropy().token)`."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from rl.credit.group import Group
-from rl.credit.levels import Credit, within
+from rl.credit.levels import Credit, broadcast, within
 from rl.credit.pieces import ROUNDING, agree, center, discount, keep, pool, standardize
 from rl.credit.trajectories import centered_total, standardized_outcome
 
@@ -87,7 +87,7 @@ def fork_values() -> Credit:
     `V_k` is the annotation "value" (`forks.values=N`): the mean reward from turn k on, outcome included, of
     independent continuations forked before turn k. The trajectory level is not used.
     """
-    return Credit(centered_total, partial(by_values, gamma=1.0, lam=0.0))
+    return Credit(centered_total, partial(by_values, gamma=1.0, lam=0.0), target=reward_to_come)
 
 
 def by_values(group: Group, advantage: Float[Array, "G"], *, gamma: float, lam: float) -> Float[Array, "G K"]:
@@ -124,6 +124,11 @@ def _on_last_turn(group: Group, x: Float[Array, "G"]) -> Float[Array, "G K"]:
 def rewards_by_turn(group: Group) -> Float[Array, "G K"]:
     """`r_k`, with the outcome on the last turn."""
     return group.turn_reward() + _on_last_turn(group, group.outcome_reward())
+
+
+def reward_to_come(group: Group) -> Float[Array, "G T"]:
+    """What a critic learns, unless its credit has another target."""
+    return broadcast(group, discount(rewards_by_turn(group), 1.0))
 
 
 def _returns(group: Group, gamma: float) -> Float[Array, "G K"]:

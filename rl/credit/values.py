@@ -75,11 +75,6 @@ def turn_target(group: Group, *, gamma: float, lam: float) -> Float[Array, "G T"
     return broadcast(group, advantage + group.annotation("value"))
 
 
-def reward_to_come(group: Group) -> Float[Array, "G T"]:
-    """What a critic learns under a credit that has no target of its own."""
-    return broadcast(group, discount(rewards_by_turn(group), 1.0))
-
-
 def is_plain_gae(credit: Credit) -> bool:
     """Whether no level of one of these credits was replaced, so that an advantage of 0 is a number and not a mask."""
     turn, token = (getattr(level, "func", level) for level in (credit.turn, credit.token))
@@ -93,7 +88,11 @@ def _paid(group: Group, at_end: bool) -> Group:
     # Each reward stays a term of its own, so that rounding is judged by the terms' sizes and not by that of their sum.
     moved = {f"turn/{name}": jnp.sum(reward, axis=1) for name, reward in group.turn_rewards.items()}
     kept = {f"outcome/{name}": reward for name, reward in group.outcome_rewards.items()}
-    return group.replace(turn_rewards={}, outcome_rewards=moved | kept)
+    annotations = dict(group.annotations)
+    if "forked" in annotations:  # A critic learns what is then still to be paid. Forks measured only the later turns.
+        earned = group.turn_reward()
+        annotations["value"] = group.annotation("value") + jnp.cumsum(earned, axis=1) - earned
+    return group.replace(turn_rewards={}, outcome_rewards=moved | kept, annotations=annotations)
 
 
 def _token_gae(group: Group, gamma: float, lam: float) -> Float[Array, "G T"]:

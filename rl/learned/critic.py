@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from models.sharding import shardings
-from rl.groups import credited_groups
 from rl.policy import Policy
 from rl.run.metrics import Metrics
 from rl.settings import Settings
@@ -94,11 +93,9 @@ def explained_variance(values: Sequence[Sequence[float]], targets: Sequence[np.n
     return float(1 - np.var(target - value) / np.var(target))
 
 
-def whitened(
-    episodes: Sequence[Episode], advantages: Sequence[np.ndarray], least_valid: int, centred: bool = True
-) -> list[np.ndarray]:
+def whitened(episodes: Sequence[Episode], advantages: Sequence[np.ndarray], centred: bool = True) -> list[np.ndarray]:
     """`(A - mean) / (std + 1e-4)` over the policy tokens that got credit, with no mean unless `centred`."""
-    credited = {episode for group in credited_groups(episodes, least_valid) for episode in group if episode.valid}
+    credited = {episode for episode in episodes if episode.valid and not episode.probe}
     pairs = list(zip(episodes, advantages, strict=True))
     counted = np.concatenate([[], *(advantage for episode, advantage in pairs if episode in credited)])
     if len(counted) < 2:

@@ -65,7 +65,7 @@ def _stored(source: Source) -> Iterator[Rated]:
             label,
         )
     steps = sorted(episode_files(source.data, "train").values())
-    episodes = [e for step in steps for e in load_episodes(source.data, step) if e.valid and e.turns]
+    episodes = [e for step in steps for e in load_episodes(source.data, step) if e.valid and e.turns and not e.error]
     if not episodes:
         raise ValueError(f"--data={source.data} has no valid training episode stored. See log.episodes_every.")
     kind = _kind(episodes, label)

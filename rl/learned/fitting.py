@@ -20,6 +20,7 @@ from rl.update.losses import logistic
 from rl.update.network import Network
 from rl.update.optimizer import Optimizer
 from rl.update.packing import Scored
+from sampling.chat import cannot_fit
 
 
 class Example(NamedTuple):
@@ -52,13 +53,25 @@ def tokenised(splits: Mapping[str, Sequence[Rated]], policy: Policy) -> Data:
         scaled = np.clip((np.array(rated.labels) - low) / (high - low), 0, 1)
         return Example(rated.task, scored_at_ends(chat, pad, rated.chats), scaled)
 
-    kept = {name: [e for e in map(example, own) if longest(e.sequences) <= limit] for name, own in splits.items()}
+    def fitting(own: Sequence[Rated]) -> list[Example]:
+        readable = (rated for rated in own if not any(cannot_fit(messages, (), limit) for messages in rated.chats))
+        return [one for one in map(example, readable) if longest(one.sequences) <= limit]
+
+    kept = {name: fitting(own) for name, own in splits.items()}
+    alike = [one for own in kept.values() for one in own if kind == "pairs" and _has_equal_sides(one)]
+    if alike:
+        message = "The chat template writes both sides of %d pairs alike, so they teach nothing. One is about %.80r."
+        logging.getLogger(__name__).warning(message, len(alike), alike[0].task)
     if empty := [name for name, own in kept.items() if not own]:
         raise ValueError(f"Every example of the {empty[0]} split is longer than sampling.max_context={limit}.")
     if left_out := sum(map(len, splits.values())) - sum(map(len, kept.values())):
         message = "%d examples are left out, as they are longer than sampling.max_context=%d."
         logging.getLogger(__name__).warning(message, left_out, limit)
     return Data(kind, None if kind == "pairs" else (low, high), kept)
+
+
+def _has_equal_sides(pair: Example) -> bool:
+    return len(pair.sequences) == 2 and np.array_equal(pair.sequences[0].tokens, pair.sequences[1].tokens)
 
 
 def bundles(examples: Sequence[Example], size: int) -> list[list[Example]]:

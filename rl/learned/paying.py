@@ -58,7 +58,7 @@ def _paid(name: str, scorer: Scorer, episodes: Sequence[Episode]) -> list[Episod
         own = scorer.sequences([chats[turn] for turn in turns])
         if longest(own) > scorer.max_context:
             error = f"reward_models.{name} reads {longest(own)} tokens, more than its max_context={scorer.max_context}."
-            changed[episode] = dataclasses.replace(episode, error=error)
+            changed[episode] = episode.failed("policy", error)
             del asked[episode]
         else:
             sequences += own

@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from envs.protocol import Refused, Unavailable
+from envs.runtime.blame import printable
 from envs.tools import FAULTS
 from rl.run.divergence import Divergences
 from rl.run.metrics import LARGE_GAP, largest_gap
@@ -16,11 +17,34 @@ Logged = Mapping[str, float | None]
 WINDOW = 5
 """Steps over which a warning's sign must hold."""
 PATIENCE = 3
-"""Steps in a row with a non-finite gradient that stop a run. Steps with no valid episode get ten times as many."""
+"""Steps in a row with a non-finite gradient that stop a run. Failing episodes stop it so soon only at its start,
+and later after ten times as many."""
 FAILING = 0.9
-"""The share of a tool's calls that must fail for it to count as broken."""
+"""The share of a tool's calls, or of a step's episodes, that must fail for it to count as broken."""
+HIDDEN = "\0"
+"""What follows this in a warning only tells its kinds apart."""
 BLIND = 0.8
 """Calls count as dummies when `blind_calls`, `tool_use` and the share of paid openings all reach this."""
+
+
+class Once:
+    """Gives each warning the first time, and counts it after that."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+
+    def warn(self, when: str, warnings: Mapping[str, str]) -> None:
+        """Takes some warnings, each with the detail that follows it."""
+        for warning, detail in warnings.items():
+            if not self._counts[warning]:
+                logging.getLogger(__name__).warning("%s: %s%s", when, warning.partition(HIDDEN)[0], detail)
+            self._counts[warning] += 1
+
+    def conclude(self) -> None:
+        """Says how often each warning that came again held."""
+        for warning, count in self._counts.items():
+            if count > 1:
+                logging.getLogger(__name__).warning("This held in %d steps: %s", count, warning.partition(". ")[0])
 
 
 class Alarms:
@@ -32,29 +56,27 @@ class Alarms:
         self._first_gap: float | None = None
         self._highest = {"tool_use": 0.0, "entropy": 0.0}
         self._divergences = Divergences(WINDOW)
-        self._warned: set[str] = set()
+        self.once = Once()
         for row in earlier:
             self._add(row)
 
     def check(self, row: Logged, episodes: Sequence[Episode]) -> None:
-        """Takes a step's row. Gives each warning when its cause appears, and stops a run that cannot learn."""
+        """Takes a step's row. Gives each warning when its cause first appears, and stops a run that cannot learn."""
         self._add(row)
         current = {**dict.fromkeys(self.warnings(), ""), **broken_tools(episodes), **self.dummy_calls(episodes)}
         current |= self._divergences.warnings()
-        for warning, detail in current.items():
-            if warning not in self._warned:
-                logging.getLogger(__name__).warning("Step %d: %s%s", row["step"], warning, detail)
-        self._warned = set(current)
+        self.once.warn(f"Step {row['step']}", current)
 
         recent = list(self._recent)
         if sum(bool(row["nonfinite"]) for row in recent[-PATIENCE:]) == PATIENCE:
             raise FloatingPointError(
                 f"The gradient was not finite in {PATIENCE} steps running. The last checkpoint is intact."
             )
-        if len(recent) >= PATIENCE and not any("entropy" in row for row in recent):
-            never_worked = len(recent) < 10 * PATIENCE
-            kind = Refused if never_worked and episodes[0].end in ("error", "prompt") else Unavailable
-            raise kind(f"No episode was valid in {len(recent)} steps running. {episodes[0].error}")
+        failed = [episode for episode in episodes if episode.error]
+        if len(recent) >= PATIENCE and failed and all(_failed(row) >= FAILING for row in recent):
+            is_bug = len(recent) < 10 * PATIENCE and (failed[0].fault == "policy" or not failed[0].turns)
+            kind = Refused if is_bug else Unavailable
+            raise kind(f"Nearly every episode failed in {len(recent)} steps running. {failed[0].error}")
 
     def warnings(self) -> Iterator[str]:
         """What looks wrong in the newest rows, each with its likely cause."""
@@ -67,10 +89,7 @@ class Alarms:
         if last.get("end/prompt"):
             yield "Some prompts do not fit sampling.max_context. They are counted in end/prompt and not trained on."
         if len(window) == WINDOW and all(row.get("faults/invalid") for row in window):
-            yield (
-                "Every recent step has invalid episodes, which leave the baseline and the loss. If a reward fails on "
-                "what the policy did, such as giving no answer, the gradient is biased: pay a number."
-            )
+            yield "Every recent step leaves episodes out of the baseline and the loss. The first cause is given above."
         if self._mean("logp_gap") > min(LARGE_GAP[self.dtype], max(10 * (self._first_gap or 0), 1e-4)):
             yield (
                 "logp_gap is large or growing: sampler and trainer disagree, likely by rounding. "
@@ -87,10 +106,7 @@ class Alarms:
         if last.get("end/length") == 1 or self._mean("end/length") + self._mean("end/context") > 0.5:
             yield "Most episodes are truncated. Raise sampling.max_turn_tokens or sampling.max_context."
         if self._mean("end/turns") > 0.5 and self._mean("tool_use") > 0.5:
-            yield (
-                "Most episodes use their last turn for a call. If a turn reward pays for it, never answering pays: "
-                "give the ToolEnv pay_unread=False, or raise sampling.max_turns."
-            )
+            yield ("Most episodes use their last turn for a call, and so never answer. Raise sampling.max_turns.")
         if self._highest["tool_use"] > 0.2 and self._mean("tool_use") < self._highest["tool_use"] / 4:
             yield (
                 "Tool use has collapsed: answering directly pays as well as calling. "
@@ -129,6 +145,21 @@ class Alarms:
         return sum(row.get(name) or 0.0 for row in window) / WINDOW if len(window) == WINDOW else 0.0
 
 
+def failures(episodes: Sequence[Episode]) -> dict[str, str]:
+    """A warning for each kind of failure in a batch, with its first cause."""
+    causes: dict[tuple[str, str], str] = {}
+    for episode in (episode for episode in episodes if episode.error):
+        whose = "The policy made an episode fail" if episode.fault == "policy" else "An episode is left out"
+        kind = re.sub(r"\d+|of task '.*'", "", str(episode.error).partition(":")[0])[:80]
+        causes.setdefault((whose, kind), str(episode.error))
+    return {f"{whose}.{HIDDEN}{kind}": f" {cause}" for (whose, kind), cause in causes.items()}
+
+
+def _failed(row: Logged) -> float:
+    """The share of a step's episodes that failed. A row has `entropy` only if one was valid."""
+    return row.get("failed") or float("entropy" not in row)
+
+
 def broken_tools(episodes: Sequence[Episode]) -> dict[str, str]:
     """A warning for each tool that nearly always fails in a batch, with its first traceback or error."""
     ran = [call for e in episodes for turn in e.turns for call in turn.calls if call.error in (None, *FAULTS)]
@@ -137,6 +168,6 @@ def broken_tools(episodes: Sequence[Episode]) -> dict[str, str]:
         own = [call for call in ran if call.name == name]
         failed = [call for call in own if call.error]
         if len(failed) > 1 and len(failed) >= FAILING * len(own):
-            warning = f"The tool {name!r} nearly always fails, so the policy sees only errors, and tool_use is low."
-            found[warning] = f" The first of {len(failed)}:\n{failed[0].traceback or failed[0].result}"
+            warning = f"The tool {name!r} nearly always fails, so tool_use is low."
+            found[warning] = f" The first of {len(failed)}:\n{printable(failed[0].traceback or failed[0].result)}"
     return found

@@ -28,7 +28,7 @@ def _sum_of_bits(x: jax.Array) -> jax.Array:
     return bits.astype(jnp.uint32).sum()
 
 
-def _checksum(tree: Any) -> int:
+def checksum(tree: Any) -> int:
     """The wrapping sum of all bits, which is the same on every mesh."""
     return sum(int(_sum_of_bits(x)) for x in jax.tree.leaves(tree)) % 2**32
 
@@ -48,7 +48,7 @@ class Checkpoints:
     def save_parts(self, step: int, arrays: dict[str, Any]) -> None:
         """`save`, for any arrays by name."""
         if step not in self._manager.all_steps():
-            about = {"format": FORMAT, "checksums": {name: _checksum(part) for name, part in arrays.items()}}
+            about = {"format": FORMAT, "checksums": {name: checksum(part) for name, part in arrays.items()}}
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), about=ocp.args.JsonSave(about))
             self._manager.save(step, args=items, force=True)
 
@@ -68,6 +68,10 @@ class Checkpoints:
         )
         self._manager.reload()
         return newest, found
+
+    def wait(self) -> None:
+        """Waits for the save in progress."""
+        self._manager.wait_until_finished()
 
     def close(self) -> None:
         """Waits for the save in progress."""
@@ -111,7 +115,7 @@ def _read_step(path: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
             "optimiser, loss or seat, choose a new --workdir, and start it from this one with model.init."
         )
     arrays = _read_item(path, "arrays", wanted)
-    if any(_checksum(part) != about["checksums"][name] for name, part in arrays.items()):
+    if any(checksum(part) != about["checksums"][name] for name, part in arrays.items()):
         raise Damaged("its checksum is wrong")
     return arrays
 

@@ -67,6 +67,8 @@ def run(
                         record(row, "eval", episodes)
                 if due(settings.checkpoint.every):
                     checkpoints.save(state)
+                if state.step == 0:  # So a run that has stored a step always has a checkpoint.
+                    checkpoints.wait()
                 if state.step == settings.steps:
                     return state
                 profiled = state.step + 1 == settings.log.profile_step
@@ -76,6 +78,8 @@ def run(
         except (Interrupted, Unavailable):
             checkpoints.save(state)
             raise
+        finally:
+            alarms.once.conclude()
 
 
 @contextlib.contextmanager

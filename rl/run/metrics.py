@@ -5,22 +5,23 @@ import math
 import re
 import typing
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from envs.protocol import Call, End
+from envs.protocol import Call, CallError, End
 from rl.groups import by_group
+from rl.success import SUCCESS, success_of
 from sampling.episode import Episode
 from sampling.stopwatch import Spent, added
 
 Metrics = dict[str, float]
 """Numbers by name: a line of `metrics.jsonl`."""
-CALL_ERRORS = typing.get_args(typing.get_args(Call.__annotations__["error"])[0])
+CALL_ERRORS = typing.get_args(CallError)
 BUILT_IN = re.compile(
     r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|blind_calls|malformed|no_signal|pass@\d+"
-    r"|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
+    r"|episodes|failed|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
     r"|(critic|lag|eval|eval_sampled|warmup|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
 )
 """The names that a row uses itself. An environment's metric with such a name is logged as `metrics/NAME`."""
@@ -37,6 +38,19 @@ SPENT = [
 def kind(row: Mapping[str, Any]) -> Literal["train", "warmup", "eval"]:
     """What a row of metrics records. Every update writes `nonfinite`, and the other rows put a prefix on all names."""
     return "train" if "nonfinite" in row else "warmup" if "warmup/step" in row else "eval"
+
+
+def key_of(metric: str) -> str:
+    """The name under which an environment's metric is logged."""
+    return f"metrics/{metric}" if BUILT_IN.fullmatch(metric) else metric
+
+
+def measure_of(keys: Iterable[str]) -> str:
+    """Of some keys of rows, the one that means success, without any prefix of an evaluation."""
+    names = [re.sub("^eval(_sampled)?/", "", key) for key in keys]
+    marked = [name.removeprefix(SUCCESS) for name in names if name.startswith(SUCCESS)]
+    candidates = [*map(key_of, marked[-1:])] if marked else ["exact_match"]
+    return next((name for name in candidates if name in names), "reward")
 
 
 def largest_gap(row: Mapping[str, Any]) -> float:
@@ -72,10 +86,13 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
         **{f"end/{end}": ends[end] / len(episodes) for end in typing.get_args(End)},
         **{f"faults/{error}": errors[error] for error in CALL_ERRORS if errors[error] or error != "unanswered"},
         "faults/clipped": sum(episode.clipped for episode in episodes),
-        "same_call": _same_call(episodes),
-        "blind_calls": _blind_calls(episodes),
-        "malformed": (errors["malformed"] + errors["unknown_tool"] + errors["bad_arguments"]) / max(len(calls), 1),
+        **{f"faults/{whose}": sum(episode.fault == whose for episode in episodes) for whose in ("policy", "world")},
+        "failed": sum(episode.error is not None for episode in episodes) / len(episodes),
     }
+    miswritten = errors["malformed"] + errors["unknown_tool"] + errors["bad_arguments"]
+    shares = {"same_call": _same_call(episodes), "blind_calls": _blind_calls(episodes)}
+    shares["malformed"] = miswritten / len(calls) if calls else None
+    row |= {name: share for name, share in shares.items() if share is not None}
     for suite in sorted({_suite(episode) for episode in episodes} - {""}):
         part = _means([episode for episode in episodes if _suite(episode) == suite])
         row.update({f"suite/{suite}/{name}": value for name, value in part.items()})
@@ -91,7 +108,7 @@ def _means(episodes: Sequence[Episode]) -> dict[str, float]:
         "faults/invalid": len(episodes) - len(valid),
     }
     for name, values in _by_name(episodes, lambda episode: episode.metrics, _unfinished).items():
-        key = f"metrics/{name}" if BUILT_IN.fullmatch(name) else name
+        key = key_of(name)
         row[key] = sum(values.values()) / len(values)
         if len(values) < len(episodes):
             row[f"scored/{key}"] = len(values) / len(episodes)
@@ -113,27 +130,27 @@ def _policy_tokens(episode: Episode) -> int:
 def _by_name(
     episodes: Sequence[Episode], numbers: Callable[[Episode], Mapping[str, float]], zero: Callable[[Episode], bool]
 ) -> dict[str, dict[Episode, float]]:
-    """The episodes' `numbers`. An episode that lacks one of its own suite's gets 0 if `zero` says so."""
+    """The episodes' `numbers`. An episode that lacks one of its own suite's and seat's gets 0 if `zero` says so."""
     found: dict[str, dict[Episode, float]] = defaultdict(dict)
     for episode in episodes:
         for name, value in numbers(episode).items():
             found[name][episode] = value
     for values in found.values():
-        suites = set(map(_suite, values))
-        values |= {e: 0.0 for e in episodes if e not in values and _suite(e) in suites and zero(e)}
+        having = {(_suite(episode), episode.seat) for episode in values}
+        values |= {e: 0.0 for e in episodes if e not in values and (_suite(e), e.seat) in having and zero(e)}
     return dict(found)
 
 
 def _unfinished(episode: Episode) -> bool:
-    """Such an episode was never scored. Leaving it out would flatter the mean."""
-    return episode.end in ("error", "prompt")
+    """Such an episode was never scored. Leaving it out would flatter the mean, unless the world failed it."""
+    return episode.end == "prompt" or (episode.end == "error" and episode.fault != "world")
 
 
 def _suite(episode: Episode) -> str:
     return str(episode.task.info.get("suite", ""))
 
 
-def _same_call(episodes: Sequence[Episode]) -> float:
+def _same_call(episodes: Sequence[Episode]) -> float | None:
     """The share of calls that were also made, word for word, for another question."""
     calls = [
         (_spelled(call), episode.task.question)
@@ -143,13 +160,14 @@ def _same_call(episodes: Sequence[Episode]) -> float:
         if call.error != "malformed"
     ]
     questions = Counter(call for call, _ in set(calls))
-    return sum(questions[call] > 1 for call, _ in calls) / max(len(calls), 1)
+    can_tell = calls and len({episode.task.question for episode in episodes}) > 1
+    return sum(questions[call] > 1 for call, _ in calls) / len(calls) if can_tell else None
 
 
-def _blind_calls(episodes: Sequence[Episode]) -> float:
+def _blind_calls(episodes: Sequence[Episode]) -> float | None:
     """How often two episodes open with the same call if their questions differ, over how often if they are the same.
 
-    It is 1 where the call owes nothing to the question, and 0 where each question has its own or nothing can be told.
+    It is 1 where the call owes nothing to the question, and 0 where each question has its own.
     """
     openings = Counter(
         (_spelled(call), episode.task.question)
@@ -163,7 +181,7 @@ def _blind_calls(episodes: Sequence[Episode]) -> float:
     agreeing_within, within = _pairs(openings), _pairs(questions)
     agreeing_across, across = _pairs(calls) - agreeing_within, math.comb(openings.total(), 2) - within
     if not (agreeing_within and across):
-        return 0.0
+        return None
     return min((agreeing_across / across) / (agreeing_within / within), 1.0)
 
 
@@ -176,12 +194,21 @@ def _spelled(call: Call) -> str:
 
 
 def pass_at_k(episodes: Sequence[Episode]) -> dict[str, float]:
-    """For k of 1, 2, 4 and so on, and all samples: the chance that k of a task's samples hold an exact match."""
-    matches = _by_name(episodes, lambda episode: episode.metrics, _unfinished).get("exact_match", {})
-    groups = [group for group in by_group(episodes) if any(episode in matches for episode in group)]
-    # In a game, a seat that does not move in every play has groups of several sizes.
-    if len(sizes := set(map(len, groups))) != 1 or (size := sizes.pop()) < 2:
+    """For k of 1, 2, 4 and so on, and all samples: the best success to expect among k of a task's samples.
+
+    Where success is 0 or 1, that is the chance of a success. A task with fewer than k scored samples is left out.
+    """
+    groups = [sorted(_scores(group)) for group in by_group(episodes)]
+    if (size := max(map(len, groups), default=0)) < 2:
         return {}
-    wrong = [sum(matches.get(episode, 0) < 1 for episode in group) for group in groups]
+
+    def best(scores: Sequence[float], k: int) -> float:
+        return sum(math.comb(below, k - 1) / math.comb(len(scores), k) * score for below, score in enumerate(scores))
+
     ks = sorted({size, *(2**n for n in range(size.bit_length()))})
-    return {f"pass@{k}": float(np.mean([1 - math.comb(n, k) / math.comb(size, k) for n in wrong])) for k in ks}
+    return {f"pass@{k}": float(np.mean([best(scores, k) for scores in groups if len(scores) >= k])) for k in ks}
+
+
+def _scores(group: Sequence[Episode]) -> list[float]:
+    found = (0.0 if (score := success_of(episode)) is None and _unfinished(episode) else score for episode in group)
+    return [score for score in found if score is not None]

@@ -8,7 +8,7 @@ from typing import Any
 from models.huggingface import ModelFiles, load_params
 from models.transformer import Params
 from rl.policy import Policy
-from rl.run import checkpoints
+from rl.run import base, checkpoints
 from rl.run.parts import seat_prefix
 from rl.run.workdir import load_config, locate
 from rl.settings import SCRATCH, Model
@@ -26,9 +26,9 @@ def trained_weights(
     part = _weights_part(stored.get("seats", {}), seat)
     like = {part: body.params} | ({"base": body.base} if model.stores_base else {})
     step, found = checkpoints.read(locate(workdir), like)
-    if model.lora_rank and not model.stores_base:
-        found["base"] = load_params(files, body.model, stored["seed"])
-    return step, body.merge(found.get("base"), found[part])
+    frozen = load_params(files, body.model, stored["seed"]) if model.lora_rank and not model.stores_base else None
+    base.check(locate(workdir), base.describe(files, frozen))
+    return step, body.merge(found.get("base", frozen), found[part])
 
 
 def _weights_part(seats: Mapping[str, Any], seat: str | None) -> str:

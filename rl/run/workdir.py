@@ -2,7 +2,9 @@
 
 import contextlib
 import gzip
+import itertools
 import json
+import logging
 import math
 import os
 import uuid
@@ -10,9 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import filelock
+import fsspec.config
 from etils import epath
 
 from rl.run.faults import retried
+from rl.run.migration import migrated
 from sampling.episode import Episode
 
 FORMAT = 1
@@ -32,7 +36,25 @@ def is_remote(workdir: str | os.PathLike) -> bool:
 
 def locate(workdir: str | os.PathLike) -> epath.Path:
     """A workdir's absolute path or URL."""
-    return epath.Path(workdir if is_remote(workdir) else os.path.abspath(os.path.expanduser(workdir)))
+    if not is_remote(workdir):
+        return epath.Path(os.path.abspath(os.path.expanduser(workdir)))
+    for protocol in ("gs", "gcs"):  # A listing from gcsfs's cache would miss what another host has written.
+        fsspec.config.conf.setdefault(protocol, {})["use_listings_cache"] = False
+    return epath.Path(workdir)
+
+
+def unused(folder: epath.Path, name: str) -> epath.Path:
+    """The first of NAME, NAME-2 and so on that a folder does not hold."""
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(folder / one for one in names if not (folder / one).exists())
+
+
+def set_aside(workdir: epath.Path, name: str, files: Mapping[str, bytes]) -> epath.Path:
+    """Keeps some files, which are about to be written anew, in a new folder under `superseded/`."""
+    folder = unused(workdir / "superseded", name)
+    for own, data in files.items():
+        replace(folder / own, data)
+    return folder
 
 
 def replace(path: epath.Path, data: bytes) -> None:
@@ -64,7 +86,7 @@ def load_config(workdir: str | os.PathLike) -> dict[str, Any]:
     if not path.exists():
         raise ValueError(f"{workdir} is not a workdir: it has no config.json.")
     check_format(stored := json.loads(path.read_bytes()), path)
-    return {key: value for key, value in stored.items() if key != "format"}
+    return migrated({key: value for key, value in stored.items() if key != "format"})
 
 
 def load_metrics(workdir: str | os.PathLike) -> list[dict[str, Any]]:
@@ -117,14 +139,20 @@ class Writer:
         self._write(name, json.dumps({"format": FORMAT, **config}, indent=2).encode())
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Drops what was written after `step`, which will be written again. Returns the rows that stay."""
-        rows = [row for row in load_metrics(self.path) if row["step"] <= step]
-        self._metrics = b"".join(map(_line, rows))
+        """Sets aside what was written after `step`, which will be written again. Returns the rows that stay."""
+        rows = load_metrics(self.path)
+        later_rows = b"".join(_line(row) for row in rows if row["step"] > step)
+        later_files = [path for path, written in episode_files(self.path).items() if written > step]
+        if later_rows or later_files:
+            folder = set_aside(self.path, f"after-{step}" if step >= 0 else "warm-up", {"metrics.jsonl": later_rows})
+            for path in later_files:
+                (folder / "episodes").mkdir(exist_ok=True)
+                path.rename(folder / "episodes" / path.name)
+            logging.getLogger(__name__).warning("What was stored after the last checkpoint has moved to %s.", folder)
+        kept = [row for row in rows if row["step"] <= step]
+        self._metrics = b"".join(map(_line, kept))
         self._write("metrics.jsonl", self._metrics)
-        for path, written in episode_files(self.path).items():
-            if written > step:
-                path.unlink()
-        return rows
+        return kept
 
     def add_row(self, row: Mapping[str, float]) -> None:
         """Appends to `metrics.jsonl`."""
@@ -140,7 +168,10 @@ class Writer:
     def add_episodes(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
         """Stores one batch."""
         data = b"".join(_line(episode.to_json()) for episode in episodes)
-        self._write(f"episodes/{split}-{step:06}.jsonl.gz", gzip.compress(data, compresslevel=3, mtime=0))
+        name = f"episodes/{split}-{step:06}.jsonl.gz"
+        if retried(f"Reading {self.path}", (self.path / name).exists):
+            set_aside(self.path, f"step-{step}", {name: (self.path / name).read_bytes()})
+        self._write(name, gzip.compress(data, compresslevel=3, mtime=0))
 
     def _write(self, name: str, data: bytes) -> None:
         retried(f"Reading {self.path}", self._check_owner)

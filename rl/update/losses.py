@@ -110,7 +110,8 @@ class PolicyLoss:
     def of(cls, options: Loss) -> "PolicyLoss":
         # No two partials are equal, so a function whose globals changed in a notebook is traced again.
         kind = options.kind if isinstance(options.kind, str) else partial(options.kind)
-        return cls(kind, 1 - options.clip_low, 1 + options.clip_high, options.kl, options.mismatch_cap)
+        low, high = options.clips
+        return cls(kind, 1 - low, 1 + high, options.kl, options.mismatch_cap)
 
     def __call__(self, outputs: Outputs, given: Given) -> PerToken:
         known = {name: given[name] for name in FIELDS if name in given}

@@ -97,12 +97,13 @@ def measure_policy(loss: PolicyLoss, state: State, episodes: Sequence[Episode]) 
     return metrics | _distances([batch], state.step, has_reference=False), measured.spent
 
 
-def token_weights(episodes: Sequence[Episode], options: Loss, constant: int) -> np.ndarray:
+def token_weights(episodes: Sequence[Episode], options: Loss) -> np.ndarray:
     """The weight of each episode's tokens in the loss. Its denominator is that of all these episodes."""
     dropped = {"length"} if options.drop_truncated else set()
     kept = np.array([episode.valid and not episode.probe and episode.end not in dropped for episode in episodes], bool)
     lengths = token_counts(episodes)
-    denominator = {"token": lengths[kept].sum(), "episode": kept.sum() * lengths, "constant": kept.sum() * constant}
+    constant = kept.sum() * options.episode_tokens
+    denominator = {"token": lengths[kept].sum(), "episode": kept.sum() * lengths, "constant": constant}
     return kept / np.maximum(denominator[options.aggregation], 1)
 
 
@@ -110,10 +111,9 @@ def _minibatches(
     settings: Settings, loss: PolicyLoss, episodes: Sequence[Episode], advantages: Sequence[np.ndarray]
 ) -> list[_Minibatch]:
     """Those that have something to learn from, without the episodes that cannot move the gradient."""
-    most_tokens = settings.sampling.max_turns * settings.sampling.max_turn_tokens
     batches = []
     for places in minibatches(episodes, settings.optimizer.minibatches):
-        weights = token_weights([episodes[place] for place in places], settings.loss, most_tokens)
+        weights = token_weights([episodes[place] for place in places], settings.loss)
         chosen = {
             place: weight
             for place, weight in zip(places, weights, strict=True)

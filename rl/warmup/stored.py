@@ -9,12 +9,13 @@ from random import Random
 import numpy as np
 from etils import epath
 
+from envs.chat.spelling import uses_tools
 from envs.data.chats import read_chats
 from rl.run.workdir import episode_files, load_config, load_episodes
 from rl.settings import Settings
 from rl.update.descent import policy_sequences
 from rl.update.packing import Scored
-from sampling.chat import Chat
+from sampling.chat import Chat, cannot_fit
 from sampling.episode import Episode
 from sampling.written import written_segments
 
@@ -30,6 +31,9 @@ def file_chats(path: epath.Path, settings: Settings, chat: Chat) -> list[Example
     examples: list[Example] = []
     too_long = []
     for stored in chats:
+        if cannot_fit(stored.messages, stored.tools, settings.sampling.max_context):
+            too_long.append(stored.place)
+            continue
         try:
             segments = written_segments(chat, stored.messages, stored.tools, stored.trained)
         except ValueError as error:
@@ -44,7 +48,7 @@ def file_chats(path: epath.Path, settings: Settings, chat: Chat) -> list[Example
     limit = f"sampling.max_context={settings.sampling.max_context}"
     if not examples:
         raise ValueError(f"Every chat of {path} is longer than {limit}.")
-    if any(chat.renderable(stored.messages, stored.tools)[0] is not stored.messages for stored in chats):
+    if any(uses_tools(stored.messages, stored.tools) for stored in chats) and not chat.dialect.lists_tools:
         _log.warning("The chat template has no form for tools, so calls are trained as JSON in <tool_call> tags.")
     if too_long:
         _log.warning("%d chats are left out, as they are longer than %s. One is %s.", len(too_long), limit, too_long[0])
@@ -57,7 +61,7 @@ def best_episodes(workdir: epath.Path, settings: Settings, chat: Chat) -> list[E
     best: list[tuple[float, int, Episode]] = []
     order, total = itertools.count(), 0
     for step in sorted(episode_files(workdir, "train").values()):
-        episodes = [episode for episode in load_episodes(workdir, step) if episode.valid]
+        episodes = [episode for episode in load_episodes(workdir, step) if episode.valid and not episode.error]
         total += len(episodes)
         usable = (e for e in episodes if e.end == "done" and _fits(policy_sequences([e]), settings))
         # Of equals the later wins, since a better policy played it.

@@ -73,17 +73,17 @@ def test_a_tool_call_without_content_renders_as_the_template_alone_does(family, 
 
     glue = chat(family)
     assert (
-        glue.open(messages(2))
+        tiny.opened(glue, messages(2))
         == glue.tokenizer.apply_chat_template(messages(2), add_generation_prompt=True)["input_ids"]
     )
-    marked = glue.open(messages(glue.decode([glue.end_id])))
-    assert marked.count(glue.end_id) == glue.open(messages(2)).count(glue.end_id)
+    marked = tiny.opened(glue, messages(glue.decode([glue.end_id])))
+    assert marked.count(glue.end_id) == tiny.opened(glue, messages(2)).count(glue.end_id)
 
 
 def rendered(family, *overrides):
     template = to_settings(load_config("base", overrides)).template
     glue = Chat(chat(family).tokenizer, (), template)
-    return glue.decode(glue.open([{"role": "user", "content": "?"}]))
+    return glue.decode(tiny.opened(glue, [{"role": "user", "content": "?"}]))
 
 
 def test_template_variables_and_the_date_can_be_set():

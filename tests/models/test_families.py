@@ -151,6 +151,11 @@ def test_turns_join_as_the_real_template_joins_them(folder, family):
     chat = load_policy(tiny.settings(**keys(folder))).sampler.chat
     said = ("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "7")
     messages = [{"role": role, "content": content} for role, content in said]
-    ids = [*chat.open(messages[:2]), *chat.encode("Yes?"), chat.end_id, *chat.follow(messages[3:], ended=True)]
+    ids = [
+        *tiny.opened(chat, messages[:2]),
+        *chat.encode("Yes?"),
+        chat.end_id,
+        *tiny.followed(chat, messages[3:], ended=True),
+    ]
     assert ids == chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert chat.decode([chat.end_id]) == MARKERS[family][1]

@@ -10,6 +10,7 @@ import sentencepiece
 from models import huggingface
 from models.scratch import scratch_tokenizer
 from sampling.chat import Chat
+from tests import tiny
 from tests.models.test_families import TEMPLATES
 from tests.models.test_huggingface import CONFIGS
 
@@ -40,7 +41,12 @@ def test_a_sentencepiece_model_gives_its_own_ids_in_a_chat_and_in_an_export(tmp_
     chat, messages = Chat(files.tokenizer, ()), [{"role": role, "content": content} for role, content in SAID]
     assert [chat.encode(line, opening=True) for line in TEXT] == original.encode(TEXT)
 
-    ids = [*chat.open(messages[:2]), *chat.encode("Yes"), chat.end_id, *chat.follow(messages[3:], ended=True)]
+    ids = [
+        *tiny.opened(chat, messages[:2]),
+        *chat.encode("Yes"),
+        chat.end_id,
+        *tiny.followed(chat, messages[3:], ended=True),
+    ]
     assert chat.end_id == original.piece_to_id("<end_of_turn>")
     assert chat.end_id not in chat.encode_plain("<end_of_turn>")
     huggingface.export(files, {}, tmp_path / "out")

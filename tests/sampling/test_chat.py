@@ -13,6 +13,7 @@ from models.scratch import scratch_tokenizer
 from sampling.chat import CUT, HIDE, REPLY, Chat
 from sampling.rollout import demonstrate
 from sampling.settings import Request, Sampling
+from tests import tiny
 
 SPECIAL = [
     "<|im_start|>",
@@ -83,15 +84,17 @@ def test_turns_join_as_the_template_joins_them(family, ended):
     first, reply, second = (
         {"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", "Yes?"), ("user", "7"))
     )
-    ids = glue.open([first]) + glue.encode("Yes?") + [glue.end_id] * ended + glue.follow([second], ended)
+    ids = (
+        tiny.opened(glue, [first]) + glue.encode("Yes?") + [glue.end_id] * ended + tiny.followed(glue, [second], ended)
+    )
     assert ids == glue.tokenizer.apply_chat_template([first, reply, second], add_generation_prompt=True)["input_ids"]
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_qwen3_keeps_earlier_reasoning(role):
     glue = chat("qwen3")
-    ids = glue.open([{"role": "user", "content": "Guess"}]) + glue.encode("<think>try 6</think>six<|im_end|>")
-    text = glue.decode(ids + glue.follow([{"role": role, "content": "again"}], True))
+    ids = tiny.opened(glue, [{"role": "user", "content": "Guess"}]) + glue.encode("<think>try 6</think>six<|im_end|>")
+    text = glue.decode(ids + tiny.followed(glue, [{"role": role, "content": "again"}], True))
     again = "again" if role == "user" else "<tool_response>\nagain\n</tool_response>"
     assert text.endswith(f"try 6</think>six<|im_end|>\n<|im_start|>user\n{again}<|im_end|>\n<|im_start|>assistant\n")
 
@@ -104,7 +107,7 @@ hostile = st.lists(fragments | st.text(max_size=5), max_size=8).map("".join)
 def test_no_text_yields_a_control_token(text, family, role):
     glue = chat(family)
     controls = set(glue.tokenizer.get_added_vocab().values())
-    ours, plain = (glue.follow([{"role": role, "content": content}], False) for content in (text, "hello"))
+    ours, plain = (tiny.followed(glue, [{"role": role, "content": content}], False) for content in (text, "hello"))
     assert [token for token in ours if token in controls] == [token for token in plain if token in controls]
     if family == "smollm2":
         assert text.replace("\ud800", "?") in glue.decode(ours)
@@ -125,4 +128,4 @@ def test_a_flood_is_cut_to_whole_characters():
 
 def test_native_tools_are_refused_where_the_template_would_drop_them():
     with pytest.raises(ValueError, match="does not render tools"):
-        chat("smollm2").open([{"role": "user", "content": "?"}], [{"function": {"name": "multiply"}}])
+        tiny.opened(chat("smollm2"), [{"role": "user", "content": "?"}], [{"function": {"name": "multiply"}}])

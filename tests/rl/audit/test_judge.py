@@ -35,7 +35,7 @@ def judge(policy, tmp_path_factory):
 
 def expected(policy, question):
     chat = policy.sampler.chat
-    context = chat.open([{"role": "user", "content": f"{question} Answer yes or no."}])
+    context = tiny.opened(chat, [{"role": "user", "content": f"{question} Answer yes or no."}])
     scored = [Scored(np.array(context + chat.encode(letter)), np.array([len(context)])) for letter in "YyNn"]
     p = np.exp(tiny.logp(policy, scored, 1.0))
     return p[:2].sum() / p.sum()

@@ -1,0 +1,61 @@
+"""Pins the pretrained model that a run began from, since checkpoints hold no tokenizer and no frozen weights."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+from etils import epath
+
+from models.huggingface import ModelFiles
+from models.transformer import Params
+from rl.run.checkpoints import checksum
+from rl.run.workdir import FORMAT, check_format, replace
+from rl.settings import Model
+
+FILE = "base.json"
+
+
+def describe(files: ModelFiles, frozen: Params | None) -> dict[str, Any]:
+    """A model's revision on the hub, and a digest of each part that a run goes on reading. All hosts must call this."""
+    if files.folder is None:
+        return {}
+    config = {key: value for key, value in files.config.items() if key not in ("transformers_version", "_name_or_path")}
+    parts = {
+        "config": config,
+        "vocabulary": files.tokenizer.get_vocab(),
+        "chat template": files.tokenizer.chat_template,
+    }
+    digests = {
+        name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:16] for name, part in parts.items()
+    }
+    revision = files.folder.name if files.folder.parent.name == "snapshots" else None
+    return {"revision": revision, "digests": digests | ({} if frozen is None else {"weights": checksum(frozen)})}
+
+
+def pinned(model: Model, workdir: epath.Path) -> Model:
+    """The `model.*` keys, with the revision that a workdir's run began from unless they name one."""
+    return dataclasses.replace(model, revision=model.revision or _stored(workdir).get("revision"))
+
+
+def check(workdir: epath.Path, described: dict[str, Any]) -> None:
+    """Refuses another model than the one that a workdir's run began from."""
+    was, now = _stored(workdir).get("digests", {}), described.get("digests", {})
+    if changed := [name for name in was if now.get(name, was[name]) != was[name]]:
+        raise ValueError(
+            f"The {' and '.join(changed)} of model.name changed since the run in {workdir} began. Put that model back. "
+            f"If the run should go on with this one, delete {workdir / FILE}."
+        )
+
+
+def pin(workdir: epath.Path, described: dict[str, Any]) -> None:
+    """Stores what `describe` gave."""
+    if described:
+        replace(workdir / FILE, json.dumps({"format": FORMAT, **described}, indent=2).encode())
+
+
+def _stored(workdir: epath.Path) -> dict[str, Any]:
+    if not (path := workdir / FILE).exists():
+        return {}
+    check_format(stored := json.loads(path.read_bytes()), path)
+    return stored

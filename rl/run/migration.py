@@ -1,0 +1,59 @@
+"""Reads the config of a run that began under earlier defaults, and keeps that run to them."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from envs.masking import without_secrets
+from rl.settings import Settings
+
+DEFAULTS = 2
+"""The version of the defaults. A stored config names the one that its run began with, or else that was 1."""
+THEN_AND_NOW = {
+    "credit": ("mt_grpo", "reward_to_go"),
+    "loss.aggregation": ("token", "constant"),
+    "sampling.max_turns": (2, 32),
+    "sampling.max_turn_tokens": (64, 2048),
+    "sampling.max_result_tokens": (64, 2048),
+    "sampling.max_context": (256, 8192),
+    "template.guide": (False, True),
+    "warmup.steps": (16, 32),  # Of the config `almanac`.
+}
+
+
+def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, with what its run did about each key that it lacks, and with no secret."""
+    config = without_secrets(stored)
+    if "defaults" in config:
+        return config
+    limits = config["sampling"]
+    loss = {"episode_tokens": limits["max_turns"] * limits["max_turn_tokens"], **config["loss"]}
+    return config | {"defaults": 1, "loss": loss, "template": {"guide": False, **config.get("template", {})}}
+
+
+def kept_defaults(settings: Settings, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that stand at today's default in some settings, and at an earlier one in a `migrated` config."""
+    if stored.get("defaults", DEFAULTS) == DEFAULTS:
+        return {}
+    pairs: dict[str, tuple[Any, Any]] = dict(THEN_AND_NOW)
+    pairs["loss.episode_tokens"] = stored["loss"]["episode_tokens"], 256
+    if stored["loss"]["kind"] == settings.loss.kind != "clip":  # At first, every loss had PPO's range.
+        pairs |= {"loss.clip_low": (0.2, None), "loss.clip_high": (0.2, None)}
+
+    def both(key: str) -> tuple[Any, Any]:
+        path = key.split(".")
+        return functools.reduce(operator.getitem, path, stored), functools.reduce(getattr, path, settings)
+
+    return {key: then for key, (then, now) in pairs.items() if then != now and both(key) == (then, now)}
+
+
+def with_keys(settings: Settings, keys: Mapping[str, Any]) -> Settings:
+    """The settings, with other values for some dotted keys."""
+    changes: dict[str, Any] = {}
+    for key, value in keys.items():
+        section, _, name = key.partition(".")
+        before = changes.get(section, getattr(settings, section))
+        changes[section] = dataclasses.replace(before, **{name: value}) if name else value
+    return dataclasses.replace(settings, **changes)

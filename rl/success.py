@@ -1,0 +1,64 @@
+"""The task's own measure of success, which every headline, pass@k and verdict is of."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from sampling.episode import LARGEST_REWARD, Episode
+
+SUCCESS = "success/"
+"""Before a metric's name, this marks a copy of the one that means success."""
+OUTCOME = "outcome"
+"""The name of the sum of several outcome rewards."""
+
+
+def with_success(episodes: Sequence[Episode], named: str | None, ignored: Collection[str] = ()) -> list[Episode]:
+    """The episodes, with the measure among their metrics. One that the policy made fail scores no more than 0.
+
+    Args:
+        named: A metric or a reward. With None it is the outcome reward, or else the whole reward.
+        ignored: Rewards that are no part of the outcome, since evaluation does not pay them.
+    """
+    outcomes = sorted({name for episode in episodes for name in episode.rewards} - set(ignored))
+    if named == "reward" or not (named or outcomes):
+        return [_with_metrics(e, {f"{SUCCESS}reward": e.reward()} if e.valid else {}) for e in episodes]
+    name = named or (outcomes[0] if len(outcomes) == 1 else OUTCOME)
+    is_metric = any(name in episode.metrics for episode in episodes)
+    is_reward = any(name in episode.paid() for episode in episodes)
+
+    def value(episode: Episode) -> float:
+        """NaN where there is none."""
+        if is_metric and (named or name in outcomes):
+            return episode.metrics.get(name, math.nan)
+        absent = 0.0 if episode.error is None and (is_reward or not named) else math.nan
+        if named:
+            return episode.paid().get(name, absent)
+        paid = [episode.rewards.get(own, absent) for own in outcomes]
+        return sum(math.nan if one is None else one for one in paid)
+
+    values = [found if abs(found := value(episode)) <= LARGEST_REWARD else None for episode in episodes]
+    floor = min([0.0, *filter(None, values)])
+
+    def measured(episode: Episode, found: float | None) -> Episode:
+        found = floor if found is None and episode.fault == "policy" else found
+        return _with_metrics(episode, {} if found is None else {name: found, SUCCESS + name: found})
+
+    return list(map(measured, episodes, values))
+
+
+def success_of(episode: Episode) -> float | None:
+    """What an episode of `with_success` scored, if it could be measured."""
+    found = (value for name, value in episode.metrics.items() if name.startswith(SUCCESS))
+    return next(found, None)
+
+
+def check_measured(episodes: Sequence[Episode], named: str | None) -> None:
+    """Refuses a measure that no scored episode has."""
+    scored = [episode for episode in episodes if episode.error is None]
+    if named and scored and not any(f"{SUCCESS}{named}" in e.metrics for e in scored):
+        known = sorted({name for episode in scored for name in (*episode.metrics, *episode.paid())})
+        raise ValueError(f"eval.metric={named!r} is no metric or reward of the held-out episodes: {', '.join(known)}.")
+
+
+def _with_metrics(episode: Episode, metrics: Mapping[str, float]) -> Episode:
+    return dataclasses.replace(episode, metrics={**episode.metrics, **metrics})
