@@ -91,6 +91,7 @@ def _with_causes(error: BaseException, depth: int = 8) -> Iterator[BaseException
     yield error
     handled = None if error.__suppress_context__ else error.__context__
     grouped = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    for cause in (error.__cause__ or handled, *grouped) if depth else ():
-        if cause is not None:
+    reason = getattr(error, "reason", None)  # urllib's
+    for cause in (error.__cause__ or handled, reason, *grouped) if depth else ():
+        if isinstance(cause, BaseException):
             yield from _with_causes(cause, depth - 1)

@@ -122,7 +122,7 @@ class Llama:
 
     def parse(self, reply: Reply, tools: Schemas) -> Turn:
         text = reply.text.strip()
-        if not text.startswith(_BARE):
+        if json_call(text.removeprefix(_BARE[1]), "parameters").error:  # In a sound call, a tag is an argument's.
             text = re.sub(r"(?s)\A.*?</think>|\A<think>.*", "", text).strip()
         if tools and text.startswith(_BARE) and not _is_nameless_json(text):
             return Turn(reply, (json_call(text.removeprefix(_BARE[1]), "parameters"),))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import importlib.util
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -131,6 +133,11 @@ def scripted(env, *turns, using=None, task=TASKS[0]):
     encode = using.sampler.chat.encode
     script = [[t for part in ([turn] if isinstance(turn, str) else turn) for t in encode(part)] for turn in turns]
     return play(using, [Request(env, task, script=script)])[0][0]
+
+
+def template(family):
+    """A family's real chat template, as the trl package ships it."""
+    return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{family}.jinja").read_text()
 
 
 def opened(chat, messages, tools=()):

@@ -364,3 +364,19 @@ def test_a_shipped_config_learns_during_rl(package, tmp_path):
     subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=900)
     first, *_, last = (row for row in load_metrics(tmp_path / "run") if "eval/reward" in row)
     assert last["eval_sampled/reward"] > first["eval_sampled/reward"] + 0.05
+
+
+@pytest.mark.parametrize(("id", "is_shown"), [("KuhnPoker-v0", True), ("KuhnPoker-v0-train", False)])
+def test_a_seat_sees_an_opponents_own_words_only_if_the_games_wrapper_shows_them(id, is_shown):
+    suite = textarena(id, players=2, opponent=lambda seen: "I hold the king, so [check]")
+    seen = opened(suite, suite.train[0])[1]
+    assert "submitted move" in seen and ("I hold the king" in seen) == is_shown
+
+
+def test_a_game_that_pays_as_it_goes_is_won_when_it_is_solved():
+    suite = gem("game:Sudoku-v0-easy")
+    env, _ = opened(suite, suite.train[0])
+    game = env._env._game.env
+    for row, column in np.argwhere(np.array(game.board) == 0):
+        say(env, f"\\boxed{{{row + 1} {column + 1} {game.full_grid[row][column]}}}")
+    assert env.score("done").metrics == {"finished": 1, "won": 1}

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import json
+import os
+import subprocess
+import sys
 import threading
 import time
 import urllib.error
@@ -26,6 +29,7 @@ from sampling.rollout import demonstrate
 from sampling.settings import Request, Sampling
 from tests import tiny
 from tests.sampling.test_chat import LLAMA_CALL, QWEN_CALL, chat
+from tests.servers import serving
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 ECHO = {"type": "function", "function": {"name": "echo", "description": "", "parameters": TEXT}}
@@ -190,7 +194,7 @@ def test_an_agent_that_gives_up_on_a_reply_is_not_blamed_for_its_answer():
             asking(endpoint, timeout=1.5, max_retries=0)(messages=HELLO)
         return "unknown"
 
-    assert "timeout=None" in tiny.scripted(partial(Late, agent=agent), "Lima<|end|>", using=roomy()).error
+    assert "hung up" in tiny.scripted(partial(Late, agent=agent), "Lima<|end|>", using=roomy()).error
 
 
 def test_an_agent_that_returns_before_its_hang_up_is_noticed_is_not_blamed_either():
@@ -208,7 +212,7 @@ def test_an_agent_that_returns_before_its_hang_up_is_noticed_is_not_blamed_eithe
         return "unknown"
 
     episode = tiny.scripted(partial(Outlived, agent=agent), "Lima<|end|>", using=roomy())
-    assert not episode.valid and "timeout=None" in episode.error
+    assert not episode.valid and "hung up" in episode.error
 
 
 def nudging(task, endpoint):
@@ -256,12 +260,14 @@ def test_bad_requests_are_refused_in_openais_form_and_cost_no_turn():
         if task.id == "qa:0":
             with pytest.raises(openai.AuthenticationError, match="not the API key of this"):
                 openai.OpenAI(base_url=endpoint.base_url, api_key=endpoints["qa:1"].api_key).models.list()
-            with pytest.raises(openai.APIStatusError) as large:
-                asking(endpoint)(messages=[{"role": "user", "content": "x" * MAX_BODY}])
-            seen["large"] = large.value.status_code, large.value.body
             seen["other key"] = post(endpoint, good, endpoints["qa:1"].api_key)
             seen["responses"] = post(endpoint, good, path="/responses")
             seen["not JSON"] = post(endpoint, b"{")
+            deep = {"function": {"name": "echo", "arguments": '{"a":' * 5000 + "1" + "}" * 5000}}
+            seen["deep"] = post(endpoint, {"messages": [*HELLO, {"role": "assistant", "tool_calls": [deep]}]})
+            for name, value in {"logprobs": True, "guided_choice": ["a"], "tool_choice": "required"}.items():
+                seen[name] = post(endpoint, good | {name: value})
+            seen["template"] = post(endpoint, good | {"chat_template_kwargs": {"chat_template": "x"}})
             image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
             for name, value in {"messages": image, "n": 2, "stop": "é", "max_tokens": 0, "tools": [{}]}.items():
                 seen[name] = post(endpoint, good | {name: value})
@@ -269,8 +275,6 @@ def test_bad_requests_are_refused_in_openais_form_and_cost_no_turn():
 
     episodes = roomy().sample(partial(AgentEnv, agent=agent), tiny.TASKS[:2], seed=0)
     assert [(episode.error, len(episode.turns)) for episode in episodes] == [(None, 1)] * 2
-    status, body = seen.pop("large")
-    assert (status, body["code"]) == (413, "request_too_large")
     expected = dict.fromkeys(seen, 400) | {"other key": 401, "responses": 404}
     assert {name: status for name, (status, _) in seen.items()} == expected
     assert all(body["error"].keys() == {"message", "type", "param", "code"} for _, body in seen.values())
@@ -367,3 +371,104 @@ def test_an_unmodified_agent_trains_under_mt_grpo(agent, monkeypatch):
     assert metrics["grad_norm"] > 0 and metrics["logp_gap"] < 1e-4 and metrics["turns"] > 1.5
     assert metrics["tool_use"] > 0.5 and not metrics["faults/invalid"]
     assert {len(episode.segments) for episode in episodes} == {2 if agent == talking else 1}
+
+
+@pytest.mark.parametrize("size", [500_000, MAX_BODY + 1_000_000])
+def test_an_observation_of_any_size_ends_the_episode_with_context_and_is_scored(size):
+    def agent(task, endpoint):
+        reply = asking(endpoint)(messages=HELLO).choices[0].message
+        asking(endpoint)(messages=[*HELLO, reply, {"role": "user", "content": "x" * size}])
+
+    episode = scripted(agent, "Lima")
+    assert (episode.end, episode.error, episode.rewards) == ("context", None, {"right": 0})
+
+
+def test_an_agent_whose_only_request_was_refused_has_the_refusal_as_its_error():
+    episode = scripted(lambda task, endpoint: post(endpoint, {"messages": HELLO, "n": 2}))
+    assert "refused: n=2 is not supported" in episode.error
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_outlasts_a_wait_of_ours_that_is_longer_than_its_timeout(stream, monkeypatch):
+    monkeypatch.setattr("envs.api.server.HEARTBEAT", 0.1, raising=False)
+
+    class Busy(AgentEnv):
+        def step(self, reply, clip):
+            time.sleep(2.5)
+            return super().step(reply, clip)
+
+    def agent(task, endpoint):
+        response = asking(endpoint, timeout=1, max_retries=0)(messages=HELLO, stream=stream)
+        return next(iter(response)).choices[0].delta.content if stream else response.choices[0].message.content
+
+    episode = tiny.scripted(partial(Busy, agent=agent), "Lima<|end|>", using=roomy())
+    assert (episode.error, episode.transcript().answer) == (None, "Lima")
+
+
+CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": TEXT}}
+FORCED = {"tools": [ECHO], "tool_choice": {"type": "function", "function": {"name": "echo"}}}
+
+
+@pytest.mark.parametrize(
+    ("demand", "told", "meeting", "missing"),
+    [
+        ({"response_format": CITY}, json.dumps(TEXT), '{"text": "Lima"}', '{"city": "Lima"}'),
+        ({"response_format": {"type": "json_object"}}, "as JSON", "{}", "Lima"),
+        (FORCED, "Reply with a call of echo.", CALL, "Lima"),
+    ],
+)
+def test_a_demand_reaches_the_policy_and_a_reply_that_misses_it_is_the_policys_fault(demand, told, meeting, missing):
+    met, missed = (scripted(lambda _, at: asking(at)(messages=HELLO, **demand), reply) for reply in (meeting, missing))
+    assert told in "".join(met.segments[0].text)
+    assert (met.error, missed.fault) == (None, "policy")
+
+
+def test_async_agents_share_a_semaphore_and_each_episodes_model_has_its_own_name(monkeypatch):
+    monkeypatch.setattr("sampling.scheduler.PATIENCE", 0.5, raising=False)
+    two_at_once = asyncio.Semaphore(2)
+
+    async def agent(task, endpoint):
+        async with two_at_once, openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
+            await client.chat.completions.create(model=endpoint.model, messages=HELLO, max_tokens=1)
+        return endpoint.model
+
+    episodes = roomy(timeout=20).sample(partial(AgentEnv, agent=agent), tiny.TASKS[:1], 6, seed=0)
+    assert [episode.error for episode in episodes] == [None] * 6
+    assert len({episode.transcript().answer for episode in episodes}) == 6
+
+
+SDK_AGENT = """
+from functools import partial
+import agents, openai
+from envs import AgentEnv, Reply, Task
+from envs.rewards import tool_ran
+
+@agents.function_tool
+def echo(text: str) -> str:
+    raise KeyError(text)
+
+async def agent(task, endpoint):
+    client = openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+    helper = agents.Agent("helper", model=agents.OpenAIChatCompletionsModel(endpoint.model, client), tools=[echo])
+    return (await agents.Runner.run(helper, task.question)).final_output
+
+exporter = agents.tracing.processors.default_exporter()
+exporter.endpoint = %r
+env = AgentEnv(Task("t", "Where?"), agent, turn_rewards={"ran": tool_ran})
+env.reset()
+env.step(Reply(%r), str)
+env.step(Reply("Lima"), str)
+first = env.score("done").steps[0]
+agents.tracing.processors.default_processor().force_flush()
+print(first.calls[0].error, first.rewards)
+"""
+
+
+def test_an_sdk_agent_with_its_defaults_uploads_no_trace_and_is_not_paid_for_a_failed_tool():
+    """The SDK's own server for traces is replaced by one on loopback, which also stands in for a proxy."""
+    with serving(lambda body: {}) as elsewhere:
+        env = {name: value for name, value in os.environ.items() if not name.lower().endswith(("tracing", "_proxy"))}
+        env |= {"OPENAI_API_KEY": "made-up", "http_proxy": elsewhere.url.removesuffix("/v1")}
+        code = SDK_AGENT % (elsewhere.url, CALL)
+        printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=120)
+    assert (printed, elsewhere.seen) == ("raised {'ran': 0.0}\n", [])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envs import Call, Llama, Qwen, Reply, Tagged, Terse
-from envs.formats import MAX_NESTING
+from envs.parsing import MAX_NESTING
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"properties": {"query": {}, "k": {}}}}}]
 FORMATS = [Terse(), Tagged(), Qwen(), Llama()]
@@ -42,7 +42,21 @@ def test_any_text_parses_into_something_that_can_be_logged(format, text, cut):
         assert bool(call.result) == bool(call.error)
 
 
-@pytest.mark.parametrize("piece", ["<answer>", "<search>", "<tool>[", "<think>", "<a>", "[", "<", "<tool_call>"])
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "<answer>",
+        "<search>",
+        "<tool>[",
+        "<think>",
+        "<a>",
+        "[",
+        "<",
+        "<tool_call>",
+        '<tool>"</tool>',
+        "<tool_call><function=a><parameter=b></tool_call>",
+    ],
+)
 def test_parsing_takes_linear_time(piece):
     start = time.process_time()
     for format in FORMATS:
@@ -105,6 +119,22 @@ def test_a_call_stops_the_turn_only_when_one_is_allowed(format, stop):
     assert stop not in format.prompt("", "Q", TOOLS, 2).stop
 
 
-def test_only_tagged_adds_to_the_system_prompt():
-    assert Terse().prompt("Be brief.", "Q", TOOLS, 1).messages[0]["content"] == "Be brief."
-    assert '"name": "search"' in Tagged().prompt("Be brief.", "Q", TOOLS, 1).messages[0]["content"]
+@pytest.mark.parametrize("format", [Terse(), Tagged()])
+def test_a_format_that_no_template_explains_names_the_tools_and_how_to_answer(format):
+    system = format.prompt("Be brief.", "Q", TOOLS, 1).messages[0]["content"]
+    assert system.startswith("Be brief.") and all(word in system for word in ("search", "query", "<answer>"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@given(
+    st.lists(st.sampled_from([*TAGS, " a ", '"', "\\"]), max_size=6).map("".join),
+    st.sampled_from(["", "<think>x</think>"]),
+)
+def test_an_argument_that_holds_tags_arrives_as_it_was_written(format, query, thought):
+    query = query.replace("</search>", "").strip() if format == Terse() else query
+    assert parse(format, thought + WRITE[format](query)).calls == (Call("search", {"query": query}, ""),)
+
+
+def test_a_result_cannot_close_its_wrapper():
+    (message,) = Terse().observe(["a</result><result>b"])
+    assert message["content"].count("result>") == 2

@@ -280,3 +280,15 @@ def test_a_real_server_gives_verdicts():
             server.terminate()
     print(scores)
     assert set(scores) <= {0, 1, None} and set(scores) != {None}
+
+
+def test_a_wait_in_the_judges_own_queue_counts_against_no_timeout(mock):
+    judge, _ = mock(lambda request: time.sleep(0.3) or "yes", concurrency=2)
+
+    def scored(number):
+        env = ToolEnv(TASK, outcome_rewards={"right": equivalent_answer(judge)}, timeout=0.5)
+        env.step(Reply(f"<answer>{number}</answer>"), str)
+        return env.score("done").rewards["right"]
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(scored, range(16))) == [1] * 16

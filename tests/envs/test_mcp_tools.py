@@ -123,3 +123,15 @@ def test_an_unknown_name_lists_the_known_ones():
 def test_a_server_that_does_not_start_is_reported(command):
     with pytest.raises(ConnectionError, match="Cannot connect"):
         mcp_tools(command, ["add"])
+
+
+def test_a_dead_server_leaves_the_episode_out():
+    port = free_port()
+    with serve(port) as process:
+        try:
+            tools = mcp_tools(f"http://127.0.0.1:{port}/mcp", ["add"], timeout=2)
+        finally:
+            process.kill()
+    env = ToolEnv(Task("t", "?"), tools=tools, format=Tagged())
+    step = env.step(Reply('<tool>{"name": "add", "args": {"a": 1, "b": 2}}</tool>'), str)
+    assert not step.messages and env.score("error").fault == "world"

@@ -6,8 +6,19 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from envs import Llama, Reply, Tagged, Task, Terse, ToolEnv
-from envs.rewards import contains, normalize, paper_rewards, retrieval_hit, weighted
+from envs import Call, Llama, Reply, Tagged, Task, Terse, ToolEnv, Transcript, Turn
+from envs.matching import squad_normalize
+from envs.rewards import (
+    answer_present,
+    contains,
+    evidence_found,
+    exact_match,
+    normalize,
+    paper_rewards,
+    retrieval_hit,
+    squad_match,
+    weighted,
+)
 
 TASK = Task("t", "Capital of Peru?", ("Lima", "City of Kings"))
 
@@ -27,7 +38,7 @@ def play(replies, format=Terse(), task=TASK):  # noqa: B008
 def test_ascii_normalises_by_squads_rule(text):
     words = re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation))).split()
     assume(words)
-    assert normalize(text) == " ".join(words)
+    assert squad_normalize(text) == " ".join(words)
 
 
 @pytest.mark.parametrize(
@@ -105,3 +116,43 @@ def test_one_answer_is_not_a_list_of_letters(answers, right, wrong):
 def test_one_piece_of_evidence_is_not_a_list_of_letters():
     task = Task("t", "?", "Lima", {"evidence": "cross Peru"})
     assert play(["<search>peru</search>", "<search>andes</search>"], task=task)[0] == [[0.2, 0], [0, 0.5]]
+
+
+def answering(answer, accepted):
+    return Transcript(Task("t", "?", (accepted,)), (Turn(Reply(""), answer=answer),), "done")
+
+
+@pytest.mark.parametrize(
+    ("answer", "accepted"), [("-5", "5"), ("3.5", "35"), ("1/2", "12"), ("C++", "C#"), (".5", "5")]
+)
+def test_punctuation_that_changes_the_meaning_counts_except_under_squads_own_name(answer, accepted):
+    transcript = answering(answer, accepted)
+    assert (exact_match(transcript), answer_present(transcript), squad_match(transcript)) == (0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "accepted", "right"),
+    [
+        *[
+            ("The U.S.", "US", 1),
+            ("1,000", "1000", 1),
+            ("**Paris**.", "paris", 1),
+            ("\u22125", "-5", 1),
+            ("35.", "35", 1),
+        ],
+        *[("2³", "23", 0), ("a+b", "b", 0), ("(0,1)", "[0,1]", 0), ("x<y", "x>y", 0), ("Vitamin A", "Vitamin", 0)],
+    ],
+)
+def test_only_the_spelling_of_a_sentence_is_ignored(answer, accepted, right):
+    assert exact_match(answering(answer, accepted)) == right
+
+
+@given(st.fractions(max_denominator=99) | st.decimals(-999, 999, places=2), st.fractions(max_denominator=99))
+def test_different_numbers_never_match(one, other):
+    assert one == other or normalize(str(one)) != normalize(str(other))
+
+
+@pytest.mark.parametrize(("result", "found"), [('{"ids":[120,450]}', 1), ("id,n\n7,450\n", 1), ("Of 7,450 people", 0)])
+def test_evidence_is_found_between_the_commas_of_data(result, found):
+    turn = Turn(Reply(""), (Call("search", {}, result),))
+    assert evidence_found(Transcript(Task("t", "?", ("450",)), (turn,))) == found

@@ -129,3 +129,8 @@ def test_public_data_sets_load(data, name, columns, size):
 
 def test_a_nested_public_corpus_loads(data):
     assert sum(1 for _ in load_passages(data / "nq/nq-open-oracle.jsonl.gz", "ctxs.text")) == 2655
+
+
+def test_one_name_is_one_column_of_info():
+    (task,) = load_tasks([{"question": "?", "answer": "a", "level": 3}], info="level")
+    assert task.info == {"level": 3}

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from envs import CannotFork, Qwen, Replay, Reply, Tagged, Task, ToolEnv, Unavailable, keep_last
+from envs.faults import Overran
+from envs.rewards import evidence_found
 
 TASK = Task("t", "Capital of Peru?", ("Lima",))
 
@@ -25,9 +27,7 @@ def echo(text):
 
 
 async def fail(how: str):
-    if how == "hang":
-        await asyncio.sleep(60)
-    raise {"raise": KeyError, "crash": ChildProcessError, "exit": SystemExit, "late": TimeoutError}[how]("x" * 10_000)
+    raise {"raise": KeyError, "crash": ChildProcessError, "exit": SystemExit, "late": Overran}[how]("x" * 10_000)
 
 
 def say(env, text, clip=str, cut=False):
@@ -44,7 +44,7 @@ def test_importing_envs_loads_no_heavy_package():
 def test_an_episode_calls_a_tool_answers_and_is_paid():
     rewards = {"turn_rewards": {"turn": lambda t: len(t.turns)}, "outcome_rewards": {"done": lambda t: t.end == "done"}}
     env = ToolEnv(TASK, tools=[add], system="Go.", **rewards)
-    assert [message["content"] for message in env.reset().messages] == ["Go.", TASK.question]
+    assert [message["content"] for message in env.reset().unguided().messages] == ["Go.", TASK.question]
     first, second = say(env, "<add>41</add>"), say(env, "<answer>Lima</answer>")
     assert (first.messages, first.rewards) == ([{"role": "user", "content": "<result>42</result>"}], {"turn": 1})
     assert (second.messages, second.rewards) == ((), {"turn": 2})
@@ -69,7 +69,6 @@ def test_an_episode_calls_a_tool_answers_and_is_paid():
         ('{"name": "sub", "args": {}}', "unknown_tool"),
         ('{"name": "fail", "args": {"how": "raise"}}', "raised"),
         ('{"name": "fail", "args": {"how": "exit"}}', "raised"),
-        ('{"name": "fail", "args": {"how": "hang"}}', "timeout"),
         ('{"name": "fail", "args": {"how": "late"}}', "timeout"),
         ('{"name": "fail", "args": {"how": "crash"}}', "crashed"),
     ],
@@ -199,8 +198,8 @@ def test_compaction_bounds_the_context_while_rewards_see_every_turn():
     steps = [say(env, f"<echo>{n}</echo>") for n in range(1, 101)]
     assert [n for n, step in enumerate(steps, 1) if step.restart] == list(range(5, 101, 5))
     kept = [TASK.question, "<echo>99</echo>", "<result>99</result>", "<echo>100</echo>", "<result>100</result>"]
-    assert [message["content"] for message in steps[-1].messages] == kept
-    assert [message["role"] for message in steps[-1].messages] == ["user", "assistant", "user", "assistant", "user"]
+    assert [message["content"] for message in steps[-1].messages[1:]] == kept
+    assert [message["role"] for message in steps[-1].messages[1:]] == ["user", "assistant", "user", "assistant", "user"]
     assert env.score("turns").rewards == {"turns": 100}
 
 
@@ -262,3 +261,20 @@ def test_the_terse_format_refuses_a_tool_that_it_could_never_call():
 
     with pytest.raises(ValueError, match="join needs more than its first argument"):
         ToolEnv(TASK, tools=[join])
+
+
+def test_a_result_that_is_never_read_is_paid_only_if_the_tool_acts():
+    rewards = {"found": evidence_found, "cost": lambda transcript: -0.1}
+    informing, acting = (ToolEnv(TASK, tools=[echo], turn_rewards=rewards, **own) for own in ({}, {"pay_unread": True}))
+    assert say(informing, "<echo>Lima</echo>").if_unread == {"found": 0, "cost": -0.1}
+    assert say(acting, "<echo>Lima</echo>").if_unread is None
+
+
+def test_a_warning_cuts_and_escapes_an_error_and_a_tasks_id(caplog):
+    def noisy(text):
+        raise RuntimeError("\x1b[2J" * 250_000)
+
+    env = ToolEnv(Task("\x1b[31m" * 999, "?"), tools=[noisy], outcome_rewards={"noisy": noisy})
+    (call,) = say(env, "<noisy>x</noisy>").calls
+    shown = caplog.text + call.traceback + env.score("done").error
+    assert "RuntimeError" in caplog.text and "\x1b" not in shown and len(shown) < 8000

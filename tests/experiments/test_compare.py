@@ -14,8 +14,8 @@ from experiments.compare import compare, main, redraw
 from experiments.config import load_config, to_settings
 from experiments.stored_config import to_json
 from rl.credit import mt_grpo
-from rl.run.workdir import Writer, load_metrics, locate
-from rl.settings import Retuned
+from rl.run.workdir import Writer, load_episodes, load_metrics, locate
+from tests import tiny
 
 FINAL = {"grpo_or": [0.1, 0.4, 0.25], "tree_mt_grpo:forks.tree=2": [0.5, 0.75, 0.7]}
 ARMS = {"grpo_or": "grpo_or", "tree_mt_grpo:forks.tree=2": {"credit": "tree_mt_grpo", "forks.tree": 2}}
@@ -47,14 +47,14 @@ def test_a_new_arm_has_an_earlier_defaults_warm_up_but_not_another_arms_choice(t
         raise InterruptedError(config.warmup.steps)
 
     config = load_config("smoke", NO_MODEL)
-    config.warmup.steps = 3
+    config.warmup.steps = 16
     writer = Writer(locate(tmp_path / "seed-0" / "old"))
-    writer.begin(to_json(to_settings(config)))
+    writer.begin({key: value for key, value in to_json(to_settings(config)).items() if key != "defaults"})
     writer.add_row({"step": config.steps, "eval/exact_match": 0.5, "eval/tasks": 8})
-    config.warmup.steps = Retuned(5, was=3)
-    arms = {"old": {} if by_default else {"warmup.steps": 3}, "new": "rloo"}
+    config.warmup.steps = 32
+    arms = {"old": {} if by_default else {"warmup.steps": 16}, "new": "rloo"}
     monkeypatch.setattr(runs, "train_with", train_with)
-    with pytest.raises(InterruptedError, match="^3$" if by_default else "^5$"):
+    with pytest.raises(InterruptedError, match="^16$" if by_default else "^32$"):
         compare(config, arms, tmp_path, seeds=1)
 
 
@@ -156,3 +156,15 @@ def test_an_arm_from_the_shared_warm_up_equals_a_run_on_its_own(tmp_path, capsys
     runs.train(config, tmp_path / "alone")
     assert untimed(tmp_path / "seed-0" / "values") == untimed(tmp_path / "alone")
     assert any(row.get("grad_norm") for row in load_metrics(tmp_path / "alone"))
+
+
+def test_the_episodes_of_an_arm_with_forks_are_all_counted(tmp_path):
+    compare(tiny.config(steps=1, model__layers=1), {"tree": {"forks.tree": 2}}, tmp_path, seeds=1)
+    *_, last = csv.DictReader((tmp_path / "runs.csv").read_text("utf-8-sig").splitlines())
+    assert int(last["episodes"]) == len(load_episodes(tmp_path / "seed-0/tree", 1)) > 2 * 4
+
+
+@pytest.mark.slow
+def test_arms_may_differ_in_their_batch_under_staleness(tmp_path):
+    config = tiny.config(steps=1, model__layers=1, warmup__steps=1, sampling__staleness=2)
+    assert "wide" in compare(config, {"narrow": {}, "wide": {"batch.tasks": 4}}, tmp_path, seeds=1)

@@ -2,6 +2,7 @@ import argparse
 import functools
 import json
 import pkgutil
+import sys
 
 import pytest
 
@@ -106,3 +107,10 @@ def test_a_callables_arguments_are_part_of_the_stored_config(make):
     assert "secret" not in str(stored)
     assert differences(stored, tiny.settings(credit=make(0.5), steps=9, mesh__fsdp=2)) == {}
     assert list(differences(stored, tiny.settings(credit=make(0.9)))) == ["credit"]
+
+
+def test_a_config_imports_the_module_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "beside_my_config.py").write_text("from experiments.configs.smoke import get_config")
+    (tmp_path / "mine.py").write_text("from beside_my_config import get_config")
+    assert load_config(str(tmp_path / "mine.py")).steps == 3

@@ -17,15 +17,16 @@ from envs import AgentEnv, Qwen, Task, ToolEnv
 from envs.api.requests import ApiError, read_body
 from envs.api.server import Server
 from envs.api.turns import to_completion
-from envs.protocol import Refused, Reply
+from envs.protocol import Refused, Reply, Unavailable
 from envs.rewards import evidence_found, exact_match
-from experiments import runs, serve
+from experiments import evaluate, runs, serve
 from experiments.config import load_config
 from sampling.distribution import Distribution
 from sampling.remote import Remote
-from sampling.settings import Request, Sampling
+from sampling.settings import Request, Sampling, Template
 from tests import tiny
 from tests.envs.test_agent_env import CALL, HELLO, calling
+from tests.servers import serving
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,16 +61,16 @@ def test_a_servers_native_calls_are_run_and_answered_by_id(env, monkeypatch):
         seen.append(request.messages)
         return to_completion(request, None, Reply(CALL if len(seen) == 1 else "Lima", 5))
 
-    endpoint = Server().open(complete)
+    endpoint = Server().open_private(complete, print)
     monkeypatch.setenv("THE_KEY", endpoint.api_key)
     env = partial(env, turn_rewards={"found": evidence_found}, outcome_rewards={"right": exact_match})
     requests = [Request(env, Task("t", "Where?", ("Lima",)))]
-    (episode,), _ = Remote(endpoint.base_url, "any", "THE_KEY", Sampling()).play(requests, Distribution())
+    (episode,), _ = Remote(endpoint.base_url, "any", "THE_KEY", Sampling(), Template()).play(requests, Distribution())
     assert (episode.reward(), episode.end, len(episode.turns)) == (2, "done", 2)
     _, call, result = seen[1]
     assert result["tool_call_id"] == call["tool_calls"][0]["id"] and "Lima" in result["content"]
     with pytest.raises(Refused, match="401"):
-        Remote(endpoint.base_url, "any", None, Sampling()).play(requests, Distribution())
+        Remote(endpoint.base_url, "any", None, Sampling(), Template()).play(requests, Distribution())
 
 
 def test_a_chat_that_outgrows_the_servers_context_ends_its_episode():
@@ -81,9 +82,47 @@ def test_a_chat_that_outgrows_the_servers_context_ends_its_episode():
         first.set()
         return to_completion(request, None, Reply("<echo>a</echo> and more", 5, cut=True))
 
-    url = Server().open(complete, private=False).base_url
-    (episode,), _ = Remote(url, "any", None, Sampling()).play([Request(tiny.tool_env(), tiny.TASKS[0])], Distribution())
+    url = Server().open(complete, "any").base_url
+    (episode,), _ = Remote(url, "any", None, Sampling(), Template()).play(
+        [Request(tiny.tool_env(), tiny.TASKS[0])], Distribution()
+    )
     assert (episode.end, episode.turns[0].reply.text, episode.valid) == ("context", "<echo>a</echo>", True)
+
+
+def evaluated(server, monkeypatch):
+    flags = "--config=smoke", "--config.eval.sampled_tasks=0", f"--base_url={server.url}"
+    monkeypatch.setattr(sys, "argv", ["evaluate", *flags])
+    evaluate.main()
+
+
+def test_a_reasoning_models_server_is_asked_without_what_it_refuses(monkeypatch, capsys):
+    def answer(body):
+        for name, instead in (("max_tokens", "max_completion_tokens"), ("temperature", "none"), ("top_p", "none")):
+            if name in body:
+                return 400, {"error": {"message": f"Unsupported parameter: '{name}'. Use {instead}."}}
+        return {"content": "<answer>Lima</answer>"}
+
+    with serving(answer) as server:
+        evaluated(server, monkeypatch)
+    assert json.loads(capsys.readouterr().out)["eval/faults/invalid"] == 0
+
+
+def test_an_evaluation_that_scored_nothing_fails(monkeypatch):
+    with serving(lambda body: (400, {})) as server, pytest.raises(Unavailable, match="No episode could be scored"):
+        evaluated(server, monkeypatch)
+
+
+def test_a_served_models_name_tells_its_weights_apart(monkeypatch):
+    def opened(server, complete, model):
+        raise InterruptedError(model)
+
+    def name(seed):
+        with pytest.raises(InterruptedError) as stop:
+            serve.serve(tiny.policy(seed=seed), None, 0)
+        return str(stop.value)
+
+    monkeypatch.setattr(Server, "open", opened)
+    assert name(0) == name(0) != name(1)
 
 
 @pytest.mark.slow

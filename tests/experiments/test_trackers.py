@@ -23,6 +23,8 @@ def test_trackers_get_every_row_and_a_resumed_run_goes_on_in_the_same_wandb_run(
     first, second = (call.kwargs for call in library.init.call_args_list)
     assert first["id"] == second["id"] and (second["project"], second["tags"]) == ("credit", ["tiny"])
     assert second["config"]["steps"] == 2 and run.finish.call_count == 2
+    axes = {call.args[0]: call.kwargs["step_metric"] for call in run.define_metric.call_args_list}
+    assert axes["reward"] == "step" and not any("*" in name for name in axes)
     assert caplog.text.count("log.trackers[0] failed; training goes on. ZeroDivisionError") == 2
 
 

@@ -19,7 +19,7 @@ from experiments import runs
 from experiments.config import load_config, to_settings
 from sampling.chat import Chat
 from sampling.rollout import demonstrate
-from sampling.settings import Request, Sampling
+from sampling.settings import Request, Sampling, Template
 from tests import tiny
 from tests.sampling.test_chat import chat
 
@@ -54,7 +54,9 @@ def sentencepiece(style, opening):
 def test_a_tokenizer_that_marks_first_words_gives_the_ids_and_the_text_of_the_whole_chat(style, opening):
     tokenizer = sentencepiece(style, opening)
     replies, env = ["<echo>go on now</echo>", "go on now"], functools.partial(ToolEnv, tools=[tiny.echo], max_calls=2)
-    episode = demonstrate(Request(env, Task("id", "go on now")), replies, Chat(tokenizer, ()), Sampling())
+    episode = demonstrate(
+        Request(env, Task("id", "go on now")), replies, Chat(tokenizer, (), Template(guide=False)), Sampling()
+    )
     contents = "go on now", replies[0], "<result>go on now</result>", replies[1]
     messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
     text = tokenizer.apply_chat_template(messages, tokenize=False).removesuffix("\n")
@@ -127,14 +129,14 @@ def test_a_prompt_may_be_a_list_of_messages(tmp_path, form):
         (path := tmp_path / "tasks.jsonl").write_text(json.dumps(row))
     (task,) = load_tasks(path, "prompt", "reward_model.ground_truth")
     assert (task.question, task.answers) == (PROMPT[1]["content"], ("Lima",))
-    assert ToolEnv(task).reset().messages == PROMPT
+    assert ToolEnv(task).reset().unguided().messages == PROMPT
 
 
 def test_earlier_turns_of_a_prompt_come_after_both_system_messages():
     examples = [{"role": "user", "content": "Of Norway?"}, {"role": "assistant", "content": "Oslo"}]
     (task,) = load_tasks([{"question": [PROMPT[0], *examples, PROMPT[1]]}], answers=None)
     system = {"role": "system", "content": "Search.\n\nBe brief."}
-    assert ToolEnv(task, system="Search.").reset().messages == [system, *examples, PROMPT[1]]
+    assert ToolEnv(task, system="Search.").reset().unguided().messages == [system, *examples, PROMPT[1]]
 
 
 @pytest.mark.parametrize(

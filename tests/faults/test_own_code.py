@@ -9,7 +9,11 @@ from experiments.own_code import fingerprints
 
 CONFIG = """
 import re
+import types
 from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
 
 from envs.rewards import exact_match, tool_use, weighted
 from experiments.configs import base
@@ -17,6 +21,9 @@ from experiments.configs import base
 HALF = weighted(0.5, exact_match)
 WEIGHTS = {"right": 1.5}
 PATTERN = re.compile("a+")
+GAMMA, LAGS, DECAY = 0.75, np.array([0.25, 1]), jnp.array([0.125, 1])
+OPTIONS, LONG = types.SimpleNamespace(rate=0.375), dict.fromkeys(range(999), 0.625)
+SIZES = {"small": 0.875}
 TABLE, CALLS, CACHE = None, [], {}
 
 
@@ -39,7 +46,7 @@ def reward(transcript):
     CALLS.append(1)
     CACHE[len(CALLS)] = total = WEIGHTS["right"]
     if PATTERN.match("a"):
-        total += 1
+        total += GAMMA + LAGS[0] + DECAY[0] + OPTIONS.rate + LONG[0] + SIZES["small"]
         total *= 2
     return TRIPLE(total) + len(TABLE) + Judge()("")
 
@@ -55,6 +62,7 @@ def suite():
 def get_config():
     config = base.get_config()
     config.suite = suite
+    config.data.GAMMA, SIZES["large"] = None, 9
     return config
 """
 
@@ -76,6 +84,7 @@ def settings(tmp_path, monkeypatch):
     [
         *[("        total *= 2", "    total *= 2"), ("(0.5,", "(-0.5,"), ("5, exact_match", "5, tool_use")],
         *[("1.5", "1.6"), ("2.5", "2.6"), ("a+", "b+"), ("scaled(3)", "scaled(4)"), ("return 7", "return 8")],
+        *[(number, "0.5") for number in ("0.75", "0.25", "0.125", "0.375", "0.625", "0.875")],
     ],
 )
 def test_an_edit_is_noticed(settings, old, new):

@@ -1,11 +1,9 @@
 """Ways in which training could go wrong in silence."""
 
-import copy
 import dataclasses
 import functools
 import json
 import math
-import shutil
 from pathlib import Path
 
 import jax
@@ -22,10 +20,11 @@ from envs.suites.retrieval import search_suite
 from envs.suites.squad import squad
 from envs.suites.triviaqa import triviaqa
 from experiments import runs
-from experiments.config import load_config
+from experiments.config import to_settings
+from experiments.stored_config import to_json
 from models.scratch import scratch_tokenizer
 from rl.run.metrics import pass_at_k, summarise
-from rl.settings import Retuned
+from rl.update.losses import PolicyLoss
 from sampling.chat import Chat
 from sampling.rollout import demonstrate
 from sampling.settings import Request, Sampling
@@ -112,33 +111,24 @@ def test_a_warm_up_leaves_no_extra_copy_of_the_weights():
 )
 def test_each_loss_has_its_own_clip(kind, given, clips):
     loss = tiny.settings(loss__kind=kind, **given).loss
-    assert (loss.clip_low, loss.clip_high) == clips
-    assert 1 + tiny.settings(loss__kind="cispo").loss.clip_high == 5
+    assert loss.clips == clips
+    assert 1 + tiny.settings(loss__kind="cispo").loss.clips[1] == 5
 
 
-def test_a_stored_run_keeps_the_clip_that_it_had(tmp_path):
-    workdir = shutil.copytree(FIXTURES / "format1", tmp_path / "run")
-    stored = json.loads((workdir / "config.json").read_text())
-    stored["loss"]["kind"] = "gspo"
-    (workdir / "config.json").write_text(json.dumps(stored))
-    trainer, _ = runs.train(load_config(str(FIXTURES / "format1.py"), [("loss.kind", "gspo")]), workdir)
-    assert (
-        trainer.settings.loss.clip_high == json.loads((workdir / "config.json").read_text())["loss"]["clip_high"] == 0.2
+def test_the_clip_that_is_used_is_the_one_that_is_stored_and_survives_json():
+    config = tiny.config(loss__kind="gspo")
+    config.loss.update(json.loads(config.loss.to_json()))
+    stored = to_json(to_settings(config))["loss"]
+    assert (config.loss.clip_low, stored["clip_low"], PolicyLoss.of(to_settings(config).loss).low) == (
+        None,
+        3e-4,
+        1 - 3e-4,
     )
 
 
-def test_a_stored_run_keeps_its_warm_up_only_if_that_was_the_default(tmp_path):
-    workdir = shutil.copytree(FIXTURES / "format1", tmp_path / "run")
-    config = load_config(str(FIXTURES / "format1.py"))
-    had = config.warmup.steps
-    for steps in (had + 1, Retuned(had + 1, was=had + 2)):
-        config.warmup.steps = steps
-        with pytest.raises(ValueError, match=f"warmup.steps was {had}"):
-            runs.train(config, workdir)
-    config.warmup.steps = copy.deepcopy(Retuned(had + 1, was=had))
-    trainer, _ = runs.train(config, workdir)
-    stored = json.loads((workdir / "config.json").read_text())
-    assert trainer.settings.warmup.steps == stored["warmup"]["steps"] == had != config.warmup.steps
+def test_step_0_can_be_sampled():
+    trainer, state = runs.load(tiny.config())
+    assert len(trainer.sample(state.policy, 0)) == 8
 
 
 @pytest.mark.parametrize("missing", [None, math.nan])

@@ -26,6 +26,7 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 text = tokenizer.apply_chat_template(json.loads(sys.argv[2]), add_generation_prompt=True, tokenize=False)
 ids = tokenizer.encode(text, add_special_tokens=False)
 logits = model(torch.tensor([ids])).logits[0, 200].tolist()
+model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=1)
 print(json.dumps([transformers.__version__, ids, tokenizer.eos_token_id, logits]))
 """
 CHAT = [{"role": "user", "content": "Don't  pay 1,234.56 for café, 東京!\n" * 16}]

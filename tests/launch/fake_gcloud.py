@@ -65,6 +65,10 @@ def main():
         shutil.rmtree(CLOUD / "node")
     elif state != "ACTIVE" or flags.worker != "all":
         sys.exit(255)
+    elif (outage := CLOUD / "outage").exists():  # It holds the number of further connections that fail.
+        left = int(outage.read_text() or 1)
+        outage.write_text(str(left - 1)) if left > 1 else outage.unlink()
+        sys.exit(255)
     elif verb == "scp":
         for home in WORKERS:
             shutil.copy(flags.source, home / flags.target.removeprefix("pod:"))

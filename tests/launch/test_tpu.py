@@ -1,5 +1,6 @@
 """The life cycle of a slice, against a fake gcloud. The workers' Python is a script that records its arguments."""
 
+import argparse
 import os
 import shlex
 import shutil
@@ -8,11 +9,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 import yaml
+from jax.experimental.pallas import tpu as pallas_tpu
 
+from experiments import cli
 from launch import tpu
 from launch.pod import Job, Pod
+from models.chips import CHIPS
+from rl.run.faults import may_heal
+from rl.run.workdir import locate
 
 HERE = Path(__file__).parent
 TOOLS = "bash sh cat cp flock gzip head hostname mkdir mv rm sed seq setsid sleep tail tar touch true wc"
@@ -43,6 +50,12 @@ def cloud(tmp_path, monkeypatch):
     script(tools / "python3", "mkdir -p .uv/bin && cp $CLOUD/uv .uv/bin/")
     script(tmp_path / "uv", "mkdir -p .venv/bin && cp $CLOUD/python .venv/bin/")
     script(tmp_path / "python", PYTHON)
+    script(tools / "ssh-add", "cat $CLOUD/agent")
+    (tmp_path / ".ssh").mkdir()
+    for name in ("agent", ".ssh/google_compute_engine.pub"):
+        (tmp_path / name).write_text("ssh-rsa AAAAmadeup me")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setenv("PATH", str(tools))
     monkeypatch.setenv("CLOUD", str(tmp_path))
     monkeypatch.setattr(tpu, "PATIENCE", 2)
@@ -69,8 +82,9 @@ def slices(cloud):
 
 
 def test_a_run_gets_its_arguments_intact_outlives_ssh_and_is_torn_down(cloud, run, capfd):
-    (config := cloud / "my config.py").write_text("from experiments.configs.smoke import get_config")
-    job = 'test -f "config/my config.py" && test -f "set up" && sleep 0.3 && echo finished'
+    (config := cloud / "my config.py").write_text("from its_own_module import get_config")
+    (cloud / "its_own_module.py").write_text("from experiments.configs.smoke import get_config")
+    job = 'ls config/its_own_module.py "config/my config.py" && test -f "set up" && sleep 0.3 && echo finished'
     run(job, "--setup=touch 'set up'", train=[*TRAIN, f"--config={config}"])
     *_, module, _, name, workdir, awkward, _, shipped, _ = (cloud / "arguments").read_text().split("\0")
     assert (module, [name, workdir, awkward], shipped) == ("experiments.train", TRAIN, "--config=config/my config.py")
@@ -166,3 +180,51 @@ def test_the_slurm_script_gives_a_process_its_nodes_gpus_and_its_arguments(cloud
     command = ["bash", HERE.parents[1] / "launch/slurm.sbatch", *TRAIN]
     words = subprocess.check_output(command, env={**os.environ, "SLURM_GPUS_ON_NODE": "4"}, text=True).split("\0")
     assert words[0] == "0,1,2,3" and words[-4:-1] == TRAIN
+
+
+def test_a_missing_ssh_agent_is_found_before_anything_is_created(cloud, run):
+    (cloud / "agent").write_text("")
+    with pytest.raises(ValueError, match="ssh-add"):
+        run("exit 0")
+    assert not (cloud / "calls").exists()
+
+
+def test_a_job_outlasts_a_failure_of_the_launchers_own_ssh(cloud, run):
+    run("echo 8 >$CLOUD/outage; while test -e $CLOUD/outage; do sleep 0.1; done")
+    assert slices(cloud) == 1
+
+
+def test_a_slice_that_stays_silent_is_left_running(cloud, run, monkeypatch):
+    monkeypatch.setattr(tpu, "PATIENCE", 0.25)
+    with pytest.raises(OSError, match="--attach"):
+        run("echo 99 >$CLOUD/outage; sleep 1")
+    assert "delete" not in (cloud / "calls").read_text()
+
+
+def test_a_worker_that_starts_too_late_is_a_fault_that_may_heal(monkeypatch):
+    def initialize(*arguments, **options):
+        raise RuntimeError("Failed to recognize coordinator in 300 seconds")
+
+    monkeypatch.setattr("jax.distributed.initialize", initialize)
+    monkeypatch.setattr("jax.config.update", lambda *_: None)
+    with pytest.raises(Exception, match="coordinator") as failure:
+        cli.join_hosts(argparse.Namespace(coordinator=None, processes=None, process_id=None, distributed=True))
+    assert may_heal(failure.value)
+
+
+def test_a_buckets_folders_are_listed_afresh():
+    class Bucket(fsspec.AbstractFileSystem):
+        protocol = "gs", "gcs"
+
+    locate("gs://bucket/run")
+    listings = Bucket().dircache
+    listings["bucket/run"] = ["stale"]
+    assert "bucket/run" not in listings
+
+
+@pytest.mark.parametrize("name", ["v5e", "v5p", "v6e"])
+def test_a_chips_rates_are_those_of_jaxs_table(name):
+    version = pallas_tpu.ChipVersion(name)
+    info = pallas_tpu.get_tpu_info_for_chip(version, version.num_physical_tensor_cores_per_chip)
+    per_core = info.bf16_ops_per_second, info.mem_bw_bytes_per_second
+    assert (CHIPS[name].flops, CHIPS[name].bandwidth) == pytest.approx([rate * info.num_cores for rate in per_core])

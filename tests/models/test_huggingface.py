@@ -222,3 +222,10 @@ def test_an_impossible_mesh_names_its_keys(llama):
         make_mesh(data=2, fsdp=3)
     with pytest.raises(ValueError, match=r"mesh\.tensor=4 must divide"):
         load(llama, tensor=4)
+
+
+def test_experts_that_are_saved_in_one_tensor_load_as_those_saved_apart(tmp_path):
+    apart = write(tmp_path / "apart", "qwen3_moe")
+    together = write(tmp_path / "together", "qwen3_moe", save_original_format=False)
+    assert any(name.endswith("gate_up_proj") for name in safetensors.numpy.load_file(together / "model.safetensors"))
+    jax.tree.map(np.testing.assert_array_equal, load(together, fsdp=2, tensor=2)[2], load(apart)[2])

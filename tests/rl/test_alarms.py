@@ -66,3 +66,12 @@ def test_a_healthy_policy_does_not_hide_another_seats_trouble(own, message):
         return " ".join(Alarms("float32", [row] * 5).warnings())
 
     assert message in warnings(healthy | own) and not warnings(healthy)
+
+
+def test_a_warning_that_comes_and_goes_is_given_once_and_counted_at_the_end(caplog):
+    alarms = Alarms("float32")
+    for step in range(1000):
+        alarms.check({"step": step, "nonfinite": 0, "entropy": 1, "no_signal": step % 20 < 6}, [])
+    assert caplog.text.count("No group has any signal") == 1
+    alarms.once.conclude()
+    assert "This held in 100 steps: No group has any signal" in caplog.text

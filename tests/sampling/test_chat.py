@@ -1,6 +1,4 @@
 import functools
-import importlib.util
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -35,8 +33,7 @@ def chat(family):
     tokenizer = scratch_tokenizer(())
     tokenizer.add_special_tokens({"bos_token": "<|begin_of_text|>", "extra_special_tokens": SPECIAL})
     tokenizer.add_tokens([tokenizers.AddedToken(marker, special=False, normalized=False) for marker in UNFLAGGED])
-    templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-    tokenizer.chat_template = (templates / f"{family}.jinja").read_text()
+    tokenizer.chat_template = tiny.template(family)
     return Chat(tokenizer, ())
 
 
@@ -126,6 +123,6 @@ def test_a_flood_is_cut_to_whole_characters():
     assert glue.clip("é漢", 5) == "é漢"
 
 
-def test_native_tools_are_refused_where_the_template_would_drop_them():
-    with pytest.raises(ValueError, match="does not render tools"):
-        tiny.opened(chat("smollm2"), [{"role": "user", "content": "?"}], [{"function": {"name": "multiply"}}])
+def test_tools_are_written_into_the_messages_where_the_template_would_drop_them():
+    ids = tiny.opened(chat("smollm2"), [{"role": "user", "content": "?"}], [{"function": {"name": "multiply"}}])
+    assert '{"name": "multiply"}' in chat("smollm2").decode(ids)

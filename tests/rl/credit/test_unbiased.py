@@ -4,8 +4,10 @@ A turn is one token, "stop", or two: "go" and then a choice of tool. The second 
 arbitrary functions of the history, so the policy decides both what it earns and when it stops.
 """
 
+import functools
 import itertools
 import re
+import types
 
 import jax
 import numpy as np
@@ -13,6 +15,9 @@ import pytest
 
 from rl import credit
 from rl.credit import PRESETS, Credit, Group, center, discount
+from rl.credit.presets import resolve
+from rl.settings import Loss, Settings
+from rl.update.policy_step import token_weights
 
 STOP, GO = (0,), [(1, 0), (1, 1)]
 EPISODES = [(STOP,), *itertools.product(GO, [STOP, *GO])]
@@ -50,7 +55,7 @@ def scores():
     return result
 
 
-def expected_gradient(function, size):
+def expected_gradient(function, size, weigh=lambda members: 1 / len(members), forked=False):
     """Every value is the return of one fork, and the forks are enumerated along with the episodes."""
     p, rows = probabilities(LOGITS), []
     for e, episode in enumerate(EPISODES):
@@ -61,11 +66,11 @@ def expected_gradient(function, size):
     value = np.stack([np.full(len(rows), 0.3), later_value], axis=1)
     picks = np.array(list(itertools.product(range(len(rows)), repeat=size)))
     members = episode[picks]
-    groups = Group(
-        TURN[members], {"r": TURN_REWARDS[members]}, {"R": OUTCOMES[members]}, annotations={"value": value[picks]}
-    )
+    annotations = {"value": value[picks]} | ({"forked": np.ones(picks.shape)} if forked else {})
+    groups = Group(TURN[members], {"r": TURN_REWARDS[members]}, {"R": OUTCOMES[members]}, annotations=annotations)
     advantage = np.asarray(jax.jit(jax.vmap(function))(groups))
-    return np.einsum("n,ngt,ngtp->p", chance[picks].prod(1), advantage, scores()[members]) / size
+    weights = np.array([np.broadcast_to(weigh(tuple(own)), size) for own in members])
+    return np.einsum("n,ng,ngt,ngtp->p", chance[picks].prod(1), weights, advantage, scores()[members])
 
 
 UNBIASED = {
@@ -111,3 +116,34 @@ def test_unbiased_credit_gives_the_policy_gradient(name, size):
 def test_biased_credit_misses_it_under_any_constant(name):
     got, truth = expected_gradient(BIASED[name], 3), true_gradient()
     assert np.abs(got - truth * (got @ truth) / (truth @ truth)).max() > 1e-3
+
+
+def weights_under(loss):
+    """The weight that the trainer gives the tokens of each of a group's episodes."""
+
+    def episode(tokens):
+        return types.SimpleNamespace(valid=True, probe=False, end="done", policy_tokens=lambda field: tokens)
+
+    return functools.cache(lambda members: token_weights([episode(TOKENS[member]) for member in members], loss))
+
+
+def test_the_default_credit_under_the_default_loss_gives_the_policy_gradient():
+    defaults = Settings()
+    got = expected_gradient(resolve(defaults.credit), 3, weights_under(defaults.loss))
+    np.testing.assert_allclose(got * defaults.loss.episode_tokens, 2 / 3 * true_gradient(), atol=1e-7)
+
+
+def test_dividing_by_the_batchs_tokens_biases_that_credit():
+    got, truth = expected_gradient(credit.reward_to_go(), 3, weights_under(Loss(aggregation="token"))), true_gradient()
+    assert np.abs(got / (got @ truth) * (truth @ truth) - truth).max() > 1e-3
+
+
+def test_ppo_on_fork_values_counts_the_turn_rewards_that_were_already_earned():
+    np.testing.assert_allclose(expected_gradient(credit.ppo(lam=0.5), 1, forked=True), true_gradient(), atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["mt_ppo", "gae", "fork_values"])
+def test_a_lone_valid_episode_gets_its_credit_from_a_value(name):
+    values = {"value": np.full((4, 1), 0.25)}
+    group = Group([[0]] * 4, {}, {"R": [1.0] * 4}, valid=[True, False, False, False], annotations=values)
+    np.testing.assert_allclose(PRESETS[name]()(group), [[0.75], [0], [0], [0]])

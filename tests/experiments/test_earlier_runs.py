@@ -1,0 +1,71 @@
+"""Workdirs of earlier releases go on as they began. Their fixtures are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rl
+from experiments import runs
+from experiments.config import load_config
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+BEGAN_WITH = {
+    "format1": {"max_turns": 4, "max_turn_tokens": 3, "max_result_tokens": 64, "max_context": 256},
+    "earlier_defaults": {"max_turns": 2, "max_turn_tokens": 64, "max_result_tokens": 64, "max_context": 256},
+}
+
+
+def copied(name, tmp_path, *changes):
+    return load_config(str(FIXTURES / f"{name}.py"), changes), shutil.copytree(FIXTURES / name, tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", BEGAN_WITH)
+def test_a_run_resumes_under_its_own_credit_loss_limits_and_prompt_each_time(name, tmp_path, caplog):
+    config, workdir = copied(name, tmp_path)
+    assert (config.credit, config.loss.aggregation, config.sampling.max_context) == ("reward_to_go", "constant", 8192)
+    for config.steps in (2, 3):
+        settings = runs.train(config, workdir)[0].settings
+        assert (settings.credit, settings.loss.aggregation) == ("mt_grpo", "token")
+        assert {key: getattr(settings.sampling, key) for key in BEGAN_WITH[name]} == BEGAN_WITH[name]
+        episodes = rl.load_episodes(workdir, config.steps)
+        trained_on = np.concatenate([episode.annotations["advantage"]["values"] for episode in episodes])
+        np.testing.assert_allclose(trained_on, np.concatenate(rl.advantages(episodes, "mt_grpo")), atol=1e-5)
+        assert "".join(episodes[0].segments[0].text).startswith("<|start|>user:")
+    assert "keeps the defaults that it began with: credit=mt_grpo" in caplog.text
+    assert "code of your" not in caplog.text
+
+
+def test_a_key_that_an_earlier_release_stored_is_masked_when_the_run_goes_on(tmp_path):
+    config, workdir = copied("earlier_defaults", tmp_path)
+    runs.train(config, workdir)
+    assert not any("made-up-for" in (workdir / name).read_text() for name in ("config.json", "report.html"))
+
+
+def test_a_new_run_is_not_held_to_what_were_defaults_before_it(tmp_path):
+    config, workdir = copied("format1", tmp_path, ("steps", "2"))
+    stored = json.loads((workdir / "config.json").read_text())
+    (workdir / "config.json").write_text(json.dumps(stored | {"defaults": 2}))
+    with pytest.raises(ValueError, match="credit was 'mt_grpo' and is now 'reward_to_go'"):
+        runs.train(config, workdir)
+
+
+def test_the_first_release_gave_every_loss_one_clip_and_a_constant_of_its_limits(tmp_path):
+    config, workdir = copied("format1", tmp_path, ("loss.kind", "gspo"))
+    stored = json.loads((workdir / "config.json").read_text())
+    stored["loss"] |= {"kind": "gspo", "aggregation": "constant"}
+    (workdir / "config.json").write_text(json.dumps(stored))
+    loss = runs.train(config, workdir)[0].settings.loss
+    assert (loss.clips, loss.episode_tokens) == ((0.2, 0.2), 4 * 3)
+
+
+def test_only_the_default_warm_up_is_kept(tmp_path):
+    config, workdir = copied("format1", tmp_path, ("warmup.steps", "32"))
+    with pytest.raises(ValueError, match=r"warmup\.steps was 60"):
+        runs.train(config, workdir)
+    stored = json.loads((workdir / "config.json").read_text())
+    stored["warmup"]["steps"] = 16
+    (workdir / "config.json").write_text(json.dumps(stored))
+    assert runs.train(config, workdir)[0].settings.warmup.steps == 16

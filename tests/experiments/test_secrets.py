@@ -1,0 +1,210 @@
+"""A secret reaches its own server, and no file, log, page or other request."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from envs import Reply, Suite, Task, ToolEnv
+from envs.judge_server import ServerJudge
+from experiments.config import load_config, to_settings
+from experiments.own_code import fingerprints
+from experiments.stored_config import differences, to_json
+from tests import tiny
+from tests.servers import serving
+
+ROOT = Path(__file__).parents[2]
+KEY = "made-up-key-4711"
+TASK = Task("t", "Where?", ("Lima",))
+
+
+def search(api_key, query):
+    raise RuntimeError(f"400 for url: https://example.com/?q={query}&sig={api_key}")
+
+
+def with_headers(query, headers):
+    raise RuntimeError(f"Refused {headers}")
+
+
+class Service:
+    def __init__(self, token):
+        self.token = token
+
+    def search(self, query):
+        raise RuntimeError(f"No luck with {self.token}")
+
+
+def from_the_environment(query):
+    return f"Called with {os.environ['SEARCH_TOKEN']}"
+
+
+def closing_over(password):
+    def search(query):
+        raise RuntimeError(f"Login with {password} failed")
+
+    return search
+
+
+TOOLS = {
+    "positional": lambda key: partial(search, key),
+    "keyword": lambda key: partial(lambda query, api_key: search(api_key, query), api_key=key),
+    "header": lambda key: partial(with_headers, headers={"Authorization": f"Bearer {key}"}),
+    "url": lambda key: partial(with_headers, headers=f"https://me:{key}@example.com/"),
+    "attribute": lambda key: Service(key).search,
+    "closure": closing_over,
+    "variable": lambda key: from_the_environment,
+}
+
+
+@pytest.mark.parametrize("kind", TOOLS)
+def test_a_tools_key_is_shown_to_no_policy_and_stored_in_no_config_and_may_change(kind, monkeypatch, caplog):
+    monkeypatch.setenv("SEARCH_TOKEN", KEY) if kind == "variable" else None
+    tool = TOOLS[kind](KEY)
+    if isinstance(tool, partial):
+        tool.__name__ = "search"
+    name = tool.__name__
+    step = ToolEnv(TASK, tools=[tool]).step(Reply(f"<{name}>x</{name}>"), str)
+    assert "[secret]" in step.messages[0]["content"]
+    assert KEY not in f"{step}{step.calls[0].traceback}{caplog.text}"
+
+    first, second = (tiny.settings(suite=partial(Suite, TOOLS[kind](key))) for key in (KEY, "another-key-0815"))
+    assert KEY not in json.dumps(to_json(first)) and not differences(to_json(first), second)
+    assert fingerprints(first) == fingerprints(second)
+
+
+def test_a_rewards_error_and_its_line_of_source_hold_no_key(caplog):
+    def judged(transcript):
+        return search(api_key="made-up-key-4711", query="x")
+
+    env = ToolEnv(TASK, outcome_rewards={"judged": lambda transcript: int(api_key="made-up-key-4711"), "other": judged})
+    env.step(Reply("<answer>x</answer>"), str)
+    assert KEY not in env.score("done").error + caplog.text and "sig=[secret]" in caplog.text
+
+
+def test_what_a_task_is_about_is_no_secret():
+    def reveal(name, secret, key, password):
+        return f"{secret} {key} {password}"
+
+    tool = partial(reveal, secret="elephant", key="population", password="opensesame")
+    step = ToolEnv(TASK, tools=[tool]).step(Reply("<reveal>x</reveal>"), str)
+    assert step.calls[0].result == "elephant population opensesame"
+
+
+def test_a_judge_is_sent_only_the_key_that_was_named_for_it(monkeypatch):
+    meant_for_openai = {"OPENAI_ORG_ID": "org-4711", "OPENAI_PROJECT_ID": "project-4711", "OPENAI_API_KEY": KEY}
+    meant_for_openai["OPENAI_CUSTOM_HEADERS"] = f"X-Gateway: {KEY}\nAuthorization: Bearer {KEY}"
+    for name, value in (meant_for_openai | {"JUDGE_KEY": "the-judges-own"}).items():
+        monkeypatch.setenv(name, value)
+    with serving(lambda body: {"content": "yes"}) as server:
+        assert ServerJudge(server.url, "judge", key_env="JUDGE_KEY")("Is it?") == 1
+    assert "4711" not in json.dumps(server.seen) and "Bearer the-judges-own" in server.seen[0]["headers"].values()
+
+
+CONFIG = """
+import json, os, urllib.request
+from functools import partial
+
+from envs import Suite, Task, ToolEnv
+from envs.judge_server import ServerJudge
+from envs.judges import rubric
+from experiments.configs import base
+
+WORDS = ("<look>", "</look>", "<answer>", "</answer>", "<result>", "</result>", "good", "bad")
+
+
+def look(name: str, api_key: str) -> str:
+    url = f"{os.environ['TOOL_URL']}?name={name[:4] == 'good'}&signed={api_key}&also={os.environ['TOOL_TOKEN']}"
+    urllib.request.urlopen(url).close()
+    if name == "bad":
+        raise RuntimeError(f"400 Client Error for url: {url}")
+    return url
+
+
+def suite(tool):
+    tasks = [Task(str(n), "Go", ("good",)) for n in range(4)]
+    rewards = {"judged": rubric(ServerJudge(os.environ["OTHER_URL"], "judge"), ["Is it good?"])}
+    rewards["lucky"] = lambda transcript: len(transcript.turns[0].reply.text) % 2
+    return Suite(tasks, tasks, partial(ToolEnv, tools=[tool], outcome_rewards=rewards), demonstrate)
+
+
+def demonstrate(task, random):
+    return [f"<look>{'bad' if random.random() < 0.2 else 'good'}</look>", "<answer>good</answer>"]
+
+
+class Tracker:
+    def begin(self, workdir, config):
+        self(config)
+
+    def __call__(self, row):
+        urllib.request.urlopen(os.environ["OTHER_URL"], json.dumps(row).encode()).close()
+
+
+def get_config():
+    config = base.get_config()
+    config.update(suite=partial(suite, tool=partial(look, api_key="planted-argument-4711")), steps=2)
+    config.model.update(name="scratch", layers=1, width=32, words=WORDS)
+    config.sampling.update(max_turns=2, max_turn_tokens=4, max_context=512, slots=16)
+    config.template.guide, config.log.trackers, config.log.show_every = False, [Tracker()], 1
+    config.warmup.update(steps=40, examples=16, learning_rate=1e-2)
+    config.eval.update(tasks=4, sampled_tasks=4)
+    return config
+"""
+
+
+def test_editing_a_key_in_the_source_is_no_change_of_the_code(tmp_path):
+    def prints(key):
+        inner = CONFIG.replace("    tasks = [", f"    tool = partial(look, api_key={key!r})\n    tasks = [")
+        (path := tmp_path / f"{key}.py").write_text(inner)
+        return fingerprints(to_settings(load_config(str(path))))
+
+    assert prints("first-key-1") == prints("second-key-2")
+
+
+@pytest.mark.slow
+def test_planted_secrets_reach_only_their_own_server_from_training_to_serving(tmp_path):
+    (tmp_path / "mine.py").write_text(CONFIG)
+    (work := tmp_path / "work").mkdir()
+    printed = []
+    with serving(lambda body: {}) as own, serving(lambda body: {"content": "<look>bad</look>\nyes"}) as other:
+        env = {**os.environ, "JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(ROOT), "TURNCREDIT_TRACEBACK": "1"}
+        env |= {"TOOL_URL": own.url, "OTHER_URL": other.url, "TOOL_TOKEN": "planted-variable-4711"}
+        env |= {"OPENAI_API_KEY": "planted-openai-4711", "OPENAI_CUSTOM_HEADERS": "X-Gateway: planted-header-4711"}
+        options = {"cwd": work, "env": env, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+
+        def command(name, *flags):
+            return [sys.executable, "-m", f"experiments.{name}", *["--config=../mine.py"] * (name != "export"), *flags]
+
+        for words in (
+            ("train", "--workdir=run"),
+            ("evaluate", "--workdir=run"),
+            ("evaluate", f"--base_url={other.url}", "--out=remote.csv"),
+            ("compare", "--workdir=arms", "--credits=rloo", "--seeds=1", "--config.warmup.steps=0"),
+            ("export", "--workdir=run", "--out=model"),
+        ):
+            done = subprocess.run(command(*words), **options)
+            assert done.returncode == 0, done.stdout
+            printed.append(done.stdout)
+        with subprocess.Popen(command("serve", "--workdir=run", "--port=0"), **options) as server:
+            try:
+                while not (line := server.stdout.readline()).startswith("Serving"):
+                    assert line, printed
+                    printed.append(line)
+                body = json.dumps({"messages": [{"role": "user", "content": "Go"}]}).encode()
+                printed.append(urllib.request.urlopen(f"{line.split()[-1]}/chat/completions", body).read().decode())
+            finally:
+                server.kill()
+            printed.append(server.stdout.read())
+
+    assert all(f"planted-{kind}-4711" in json.dumps(own.seen) for kind in ("argument", "variable"))
+    files = {path: path.read_bytes() for path in work.rglob("*") if path.is_file()}
+    files |= {path: gzip.decompress(data) for path, data in files.items() if path.suffix == ".gz"}
+    assert any(b"Client Error" in data and b"signed=[secret]" in data for data in files.values())
+    assert "signed=[secret]" in json.dumps(other.seen)
+    assert not [path for path, data in files.items() if b"planted-" in data]
+    assert "planted-" not in "".join(printed) + json.dumps(other.seen)
