@@ -27,15 +27,18 @@ _SURE_NAME = re.compile(
 _LIKELY_NAME = re.compile(r"(?:(?<![a-z])(?:key|auth)|token|secret)$", re.IGNORECASE)
 """Games have secrets and tables have keys, so under these names a text must also look made up."""
 _MADE_UP = re.compile(r"(?=.{24}|(?=.{8}).*[\d-])[\w.+/=~-]+")
+_QUALIFIED_NAME = re.compile(r"[\w-]+(?:\.(?:[a-z0-9_]+|_?[A-Z][a-zA-Z]*))+")
 _IN_URL = re.compile(r"://[^/\s:@]{0,256}:([^/\s@]{1,256})@|[?&]([\w-]{1,64})=([^&\s'\"]+)")
-_ASSIGNED = re.compile(r"""\b([\w-]{1,64})["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&,;)}]+)""")
+_ASSIGNED = re.compile(r"""\b([\w-]{1,64})["']? ?[=:] ?(?=["']?(?:Bearer |Basic )?([^\s"'&,;)}]{1,512}))""")
 
 
 def is_secret(name: object, value: object) -> bool:
     """Whether a value that goes by this name is a secret."""
     if not (isinstance(name, str) and isinstance(value, str) and value):
         return False
-    return bool(_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and _MADE_UP.fullmatch(value)))
+    if _LIKELY_NAME.search(name) and _MADE_UP.fullmatch(value) and not _QUALIFIED_NAME.fullmatch(value):
+        return True
+    return bool(_SURE_NAME.search(name))
 
 
 def masked(text: str, secrets: Iterable[str]) -> str:

@@ -78,8 +78,8 @@ def _readings(text: str) -> tuple[str, str]:
 
 
 def _plain(text: str) -> str:
-    """One spelling of each letter, minus and number. An exponent or a fraction stays apart from the digit before it."""
-    apart = regex.sub(r"(?<=\d)(?=\p{No})", "^", text.replace("\u2212", "-"))
+    """One spelling of each letter, minus and number. An exponent or a fraction stays apart from what it follows."""
+    apart = regex.sub(r"(?<=[\p{L}\d])(?=\p{No})", "^", text.replace("\u2212", "-"))
     folded = unicodedata.normalize("NFKC", apart).casefold().replace("\u2044", "/")
     dashed = regex.sub(r"\p{Pd}", "-", folded)
     return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), dashed)

@@ -106,7 +106,7 @@ class _Walk:
             if name not in state or callable(value):
                 yield from self.follow(value, depth, counts=True)
             else:
-                is_container = isinstance(value, list | dict | set | np.ndarray)
+                is_container = isinstance(value, list | dict | set | np.ndarray) and (owner, name) not in _first_seen
                 yield from self._as_first_seen(id(value) if is_container else (owner, name), value, depth)
 
     def _as_first_seen(self, key: Any, value: Any, depth: int) -> list[Any]:

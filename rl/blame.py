@@ -8,18 +8,23 @@ from sampling.episode import BLAME, LARGEST_REWARD, Episode, ScoredTurn
 
 
 def with_blame(episodes: Sequence[Episode]) -> list[Episode]:
-    """The episodes, in which those count too. Where a whole group failed, they rank below the rest of the batch."""
+    """The episodes, among which those now count. Where a whole group failed, it ranks below others of its kind."""
     in_group, in_batch = defaultdict(list), defaultdict(list)
     for episode in episodes:
         if episode.error is None and not episode.probe:
             in_group[episode.group, episode.seat].append(episode)
-            in_batch[episode.seat].append(episode)
+            in_batch[_kind(episode)].append(episode)
 
     def blamed(episode: Episode) -> Episode:
-        scored = in_group[episode.group, episode.seat] or in_batch[episode.seat]
+        scored = in_group[episode.group, episode.seat] or in_batch[_kind(episode)]
         return _ranked_last(episode, scored) if episode.fault == "policy" and episode.turns and scored else episode
 
     return list(map(blamed, episodes))
+
+
+def _kind(episode: Episode) -> tuple:
+    """Other seats, and other parts of a mixture, have rewards of other sizes."""
+    return episode.seat, str(episode.task.info.get("suite"))
 
 
 def _ranked_last(episode: Episode, scored: Sequence[Episode]) -> Episode:

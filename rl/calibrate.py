@@ -7,7 +7,7 @@ import numpy as np
 from envs.protocol import Suite
 from rl.groups import by_group
 from rl.policy import Policy, play
-from rl.success import success_of, with_success
+from rl.success import check_measured, success_of, with_success
 from sampling.settings import Request
 
 __all__ = ["calibrate"]
@@ -32,8 +32,9 @@ def calibrate(policy: Policy, suite: Suite, low: float, high: float, samples: in
             for sample in range(samples)
         ]
         episodes, _ = play(policy, requests)
-        measured = (episode for episode in with_success(episodes, suite.metric) if success_of(episode) is not None)
-        for group in by_group(measured):
+        measured = with_success([episode for episode in episodes if episode.fault != "world"], suite.metric)
+        check_measured(measured, suite.metric)
+        for group in by_group(episode for episode in measured if success_of(episode) is not None):
             rates[group[0].group] = float(np.mean([(success_of(episode) or 0) >= 1 for episode in group]))
     kept = [(suite.train[group], rate) for group, rate in rates.items() if low <= rate <= high]
     if not kept:

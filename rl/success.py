@@ -57,7 +57,7 @@ def check_measured(episodes: Sequence[Episode], named: str | None) -> None:
     scored = [episode for episode in episodes if episode.error is None]
     if named and scored and not any(f"{SUCCESS}{named}" in e.metrics for e in scored):
         known = sorted({name for episode in scored for name in (*episode.metrics, *episode.paid())})
-        raise ValueError(f"eval.metric={named!r} is no metric or reward of the held-out episodes: {', '.join(known)}.")
+        raise ValueError(f"eval.metric={named!r} is no metric or reward of the episodes: {', '.join(known)}.")
 
 
 def _with_metrics(episode: Episode, metrics: Mapping[str, float]) -> Episode:

@@ -31,6 +31,11 @@ def compilation_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("envs.faults.FIRST_WAIT", 0.001)
+
+
 @pytest.fixture(scope="session")
 def data():
     if "TURNCREDIT_DATA" not in os.environ:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from envs import Tagged
 from envs.formats import Qwen
 from envs.mcp_tools import mcp_tools
 from envs.protocol import Reply, Task

@@ -153,7 +153,7 @@ def test_a_mixture_follows_its_weights_and_keeps_every_task():
 
 def test_a_mixture_sends_each_task_to_its_own_suite():
     mixed = mixture({"inner": (mixture({"a": (tiny("a", 3), 1)}), 1), "almanac": (almanac(1), 1)})
-    assert mixed.env(mixed.eval[0]).reset().messages[-1]["content"] == "a 0"
+    assert mixed.env(mixed.eval[0]).reset().unguided().messages[0]["content"] == "a 0"
     assert mixed.demonstrate(mixed.eval[0], Random(0)) == ()
     assert mixed.demonstrate(mixed.eval[1], Random(0)) == almanac(1).demonstrate(almanac(1).eval[0], Random(0))
 

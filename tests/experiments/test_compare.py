@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import sys
+from functools import partial
 
 import jax
 import matplotlib.image
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from envs import Replay, Suite
 from experiments import runs
 from experiments.compare import compare, main, redraw
 from experiments.config import load_config, to_settings
@@ -159,7 +161,8 @@ def test_an_arm_from_the_shared_warm_up_equals_a_run_on_its_own(tmp_path, capsys
 
 
 def test_the_episodes_of_an_arm_with_forks_are_all_counted(tmp_path):
-    compare(tiny.config(steps=1, model__layers=1), {"tree": {"forks.tree": 2}}, tmp_path, seeds=1)
+    suite = Suite(tiny.TASKS, tiny.TASKS, partial(Replay, tiny.Chatter))
+    compare(tiny.config(suite=lambda: suite, steps=1, model__layers=1), {"tree": {"forks.tree": 2}}, tmp_path, seeds=1)
     *_, last = csv.DictReader((tmp_path / "runs.csv").read_text("utf-8-sig").splitlines())
     assert int(last["episodes"]) == len(load_episodes(tmp_path / "seed-0/tree", 1)) > 2 * 4
 

@@ -11,7 +11,7 @@ from models.scratch import scratch_tokenizer
 from rl import load_episodes, load_metrics
 from sampling.chat import Chat
 from sampling.rollout import demonstrate
-from sampling.settings import Request, Sampling
+from sampling.settings import Request, Sampling, Template
 
 OUTSIDE = """
 from experiments.configs import lab
@@ -40,7 +40,7 @@ def train(folder, config):
 
 def test_the_longest_trail_fits_the_limits():
     config = lab.get_config()
-    suite, chat = config.suite(hops=7), Chat(scratch_tokenizer(config.model.words), ())
+    suite, chat = config.suite(hops=7), Chat(scratch_tokenizer(config.model.words), (), Template(**config.template))
     task = max(suite.eval, key=lambda task: len(task.info["evidence"]))
     *names, answer = task.info["start"], *task.info["evidence"]
     replies = [*(f"<look>{name}</look>" for name in names), f"<answer>{answer}</answer>"]

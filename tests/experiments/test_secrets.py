@@ -16,6 +16,7 @@ from envs.judge_server import ServerJudge
 from experiments.config import load_config, to_settings
 from experiments.own_code import fingerprints
 from experiments.stored_config import differences, to_json
+from rl.credit import broadcast, mt_grpo
 from tests import tiny
 from tests.servers import serving
 
@@ -208,3 +209,8 @@ def test_planted_secrets_reach_only_their_own_server_from_training_to_serving(tm
     assert "signed=[secret]" in json.dumps(other.seen)
     assert not [path for path, data in files.items() if b"planted-" in data]
     assert "planted-" not in "".join(printed) + json.dumps(other.seen)
+
+
+def test_a_credits_token_level_is_no_secret():
+    first, second = (tiny.settings(credit=mt_grpo().replace(token=level)) for level in (broadcast, print))
+    assert list(differences(to_json(first), second)) == ["credit"]

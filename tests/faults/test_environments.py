@@ -124,7 +124,7 @@ class Counting(ToolEnv):
 
 
 @pytest.mark.parametrize("kind", ["plain", "replayed", "overridden"])
-def test_an_episode_goes_on_after_a_call_overruns_and_nothing_of_the_users_runs_twice(kind):
+def test_an_episode_ends_when_a_call_overruns_and_nothing_of_the_users_runs_twice(kind):
     calls, release = [], threading.Event()
 
     def echo(text: str) -> str:
@@ -137,9 +137,8 @@ def test_an_episode_goes_on_after_a_call_overruns_and_nothing_of_the_users_runs_
     episode = played(functools.partial(Replay, env) if kind == "replayed" else env, TASK, replies, timeout=10)
     release.set()
     time.sleep(0.1)
-    assert [call.error for call in episode.turns[0].calls] == [None, "timeout", None]
-    assert (calls, episode.reward(), episode.clipped) == (["a", "hang", "b"], 3, 2)
-    assert kind != "overridden" or episode.turns[1].state == "1"
+    assert [call.error for call in episode.turns[0].calls] == [None, "unavailable"]
+    assert (calls, episode.fault, episode.clipped) == (["a", "hang"], "world", 1)
 
 
 def test_forks_wait_for_each_other_only_if_they_need_one_thread():
@@ -183,9 +182,11 @@ def test_an_async_tool_that_blocks_for_good_does_not_take_the_others_with_it():
     async def echo(text: str) -> str:
         return release.wait(30) if text == "a" else text
 
-    episode = played(tiny.tool_env(echo, timeout=0.3), TASK, CALLS, max_turns=3)
+    blocked, other = (
+        played(tiny.tool_env(echo, timeout=0.3), TASK, calls, max_turns=3) for calls in (CALLS, CALLS[1:])
+    )
     release.set()
-    assert results([episode]) == ["Error: the tool timed out.", "b"]
+    assert (blocked.fault, results([other])) == ("world", ["b"])
 
 
 def test_a_hidden_argument_may_have_a_type_that_is_only_imported_for_checking():

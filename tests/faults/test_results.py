@@ -160,7 +160,7 @@ def test_a_suite_whose_rewards_fail_is_shown_as_left_out(tmp_path, capsys):
     )
     lines = capsys.readouterr().out.splitlines()
     (step,) = (line for line in lines if line.startswith("step 1/1"))
-    assert "bad: reward -" in step and "left out" in step and "good: reward" in step
+    assert "bad: sum 0.00  reward -  " in step and "left out" in step and "good: sum" in step
     (left_out,) = (line for line in lines if "bad: episodes left out, greedy" in line)
     assert left_out.split().count("2") == 2 and any("good: reward, greedy" in line for line in lines)
     assert "suite/bad/faults/invalid" in (tmp_path / "report.html").read_text()

@@ -12,7 +12,7 @@ import pytest
 
 import rl
 from envs import Call, Outcome, Qwen, Reply, Suite, Task, ToolEnv, Transcript, Turn
-from envs.rewards import contains, evidence_found, exact_match, tool_ran
+from envs.rewards import contains, evidence_found, tool_ran
 from envs.search import Index
 from envs.suites.gsm8k import gsm8k
 from envs.suites.lookup import lookup
@@ -24,6 +24,7 @@ from experiments.config import to_settings
 from experiments.stored_config import to_json
 from models.scratch import scratch_tokenizer
 from rl.run.metrics import pass_at_k, summarise
+from rl.success import with_success
 from rl.update.losses import PolicyLoss
 from sampling.chat import Chat
 from sampling.rollout import demonstrate
@@ -80,9 +81,9 @@ def test_a_call_whose_result_does_not_fit_the_context_earns_nothing(shipped):
     assert cramped.end == "context" and max(cramped.turns[0].rewards.values()) <= 0
 
 
-def test_a_users_own_environment_still_pays_a_last_call():
-    env = tiny.tool_env(turn_rewards={"ran": tool_ran})
-    assert played(env, PERU, ["<echo>a</echo>"], max_turns=1).reward() == 1
+def test_a_users_own_environment_pays_a_last_call_only_if_told_to():
+    envs = (tiny.tool_env(turn_rewards={"ran": tool_ran}, **own) for own in ({}, {"pay_unread": True}))
+    assert [played(env, PERU, ["<echo>a</echo>"], max_turns=1).reward() for env in envs] == [0, 1]
 
 
 @pytest.mark.slow
@@ -149,7 +150,7 @@ def test_a_suite_of_a_mix_does_not_dilute_what_only_another_has():
     without = [of("b", 0), of("b", 1, end="error", error="Broken.")]
     row = summarise(with_it + without)
     assert (row["exact_match"], row["scored/exact_match"], row["rewards/own"]) == (1, 0.5, 2)
-    assert pass_at_k(with_it + without)["pass@1"] == 1
+    assert pass_at_k(with_success(with_it + without, "exact_match"))["pass@1"] == 1
     assert summarise([*with_it, of("a", 2, end="error", error="Broken.")])["exact_match"] == 2 / 3
 
 
@@ -216,13 +217,6 @@ def test_part_of_a_word_or_of_a_number_is_no_evidence(text, answer):
     assert not contains(text, [answer])
 
 
-def test_exact_match_keeps_squads_rule():
-    def match(answer, accepted):
-        return exact_match(Transcript(Task("id", "?", (accepted,)), (Turn(Reply(""), answer=answer),)))
-
-    assert (match("New-York", "New York"), match("New-York", "newyork")) == (0, 1)
-
-
 def test_squads_answers_are_in_their_paragraphs_and_its_sentences_are_whole(data):
     articles = json.loads((data / "squad/dev-v1.1.json").read_bytes())["data"]
     pairs = [(p["context"], qa) for article in articles for p in article["paragraphs"] for qa in p["qas"]]
@@ -234,12 +228,12 @@ def test_squads_answers_are_in_their_paragraphs_and_its_sentences_are_whole(data
     assert not step.calls[0].result.endswith((" H.", " B.")) and not step.calls[0].result.startswith("White")
 
 
-def test_a_template_that_ignores_tools_is_refused_whatever_the_prompt_says():
+def test_tools_that_a_template_ignores_are_shown_whatever_the_prompt_says():
     def search(query: str) -> str:
         return query
 
     env = functools.partial(ToolEnv, tools=[search], format=Qwen(), system="You are a research assistant.")
-    assert "does not render tools" in played(env, PERU, ["Lima"]).error
+    assert '"name": "search"' in "".join(played(env, PERU, ["Lima"], max_context=512).segments[0].text)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def slices(cloud):
 def test_a_run_gets_its_arguments_intact_outlives_ssh_and_is_torn_down(cloud, run, capfd):
     (config := cloud / "my config.py").write_text("from its_own_module import get_config")
     (cloud / "its_own_module.py").write_text("from experiments.configs.smoke import get_config")
-    job = 'ls config/its_own_module.py "config/my config.py" && test -f "set up" && sleep 0.3 && echo finished'
+    job = 'cat config/its_own_module.py "config/my config.py" && test -f "set up" && sleep 0.3 && echo finished'
     run(job, "--setup=touch 'set up'", train=[*TRAIN, f"--config={config}"])
     *_, module, _, name, workdir, awkward, _, shipped, _ = (cloud / "arguments").read_text().split("\0")
     assert (module, [name, workdir, awkward], shipped) == ("experiments.train", TRAIN, "--config=config/my config.py")

@@ -31,11 +31,6 @@ TASK = Task("sum", "Two and five?", ("7",))
 CREDITS = "reward_to_go", "mt_grpo", "grpo_or", "grpo_mr", "gdpo", "rloo"
 
 
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr("envs.faults.FIRST_WAIT", 0.001)
-
-
 def group(env, *scripts, **options):
     """A step's episodes, in which the real engine is made to write each script's replies."""
     policy = tiny.policy()

@@ -88,7 +88,7 @@ def trained_texts(family, messages, tools=()):
 
 
 def test_a_reply_keeps_the_policys_markers_and_no_text_ends_a_message():
-    reply = {"role": "assistant", "content": "<think>a</think> b <|im_end|> c"}
+    reply = {"role": "assistant", "content": "<think>a</think>b <|im_end|> c"}
     (ids,) = trained_texts("qwen2_5", [{"role": "user", "content": "<|im_end|>"}, reply])
     markers = chat("qwen2_5").tokenizer.get_added_vocab()
     assert (ids[0], ids.count(markers["<|im_end|>"]), ids[-1]) == (markers["<think>"], 1, markers["<|im_end|>"])
@@ -133,9 +133,11 @@ def test_a_table_or_a_loosely_typed_file_gives_the_same_chats(tmp_path):
         ({"messages": TALKING[:2]}, "line 2 has no reply of the assistant"),
         ({"prompt": "a", "completion": "b"}, "line 2 has no column 'messages'"),
         ({"messages": "hello"}, "line 2: 'messages' is 'hello'"),
-        ({"messages": [{"role": "robot", "content": "a"}]}, "line 2 has the role 'robot'"),
-        ({"messages": [TALKING[1], {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]}, "arguments"),
-        ({"messages": [TALKING[1], TALKING[2] | {"reasoning_content": "Hm."}]}, "line 2: .* not render reasoning"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "line 2: 'messages', message 1, has the role 'robot'"),
+        (
+            {"messages": [TALKING[1], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]},
+            "arguments",
+        ),
         ({"messages": [TALKING[1], {"role": "assistant", "content": None}]}, "line 2: message 2 is an empty reply"),
     ],
 )

@@ -112,8 +112,8 @@ def test_whitening_keeps_a_token_that_the_credit_masks_at_0():
 def test_whitening_leaves_out_the_episodes_that_got_no_credit():
     episodes = tiny.policy().sample(tiny.Chatter, tiny.TASKS[:2], 2, seed=0)
     episodes[3] = dataclasses.replace(episodes[3], error="lost")
-    found = whitened(episodes, [np.array([1.0]), np.array([3.0]), np.zeros(1), np.zeros(1)], least_valid=2)
-    np.testing.assert_allclose(np.ravel(found), [-0.7071, 0.7071, 0, 0], atol=1e-3)
+    found = whitened(episodes, [np.array([1.0]), np.array([3.0]), np.array([2.0]), np.zeros(1)])
+    np.testing.assert_allclose(np.ravel(found), [-1, 1, 0, 0], atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_stored_run_and_its_comparison_keep_their_compute_type(monkeypatch, tm
     writer = Writer(locate(tmp_path / "seed-0" / "arm"))
     writer.begin(stored)
     writer.add_row({"step": 0})
-    assert _as_stored("model.dtype", tiny.config(), locate(tmp_path), {}).model.dtype == dtype
+    assert _as_stored(tiny.config(), locate(tmp_path), {}).model.dtype == dtype
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ def test_only_a_call_repeated_across_tasks_is_a_dummy():
 
 
 def test_pass_at_k():
-    episodes = [episode(0, n, 0, metrics={"exact_match": float(n == 0)}) for n in range(4)]
+    episodes = [episode(0, n, 0, metrics={"success/right": float(n == 0)}) for n in range(4)]
     assert pass_at_k(episodes) == {"pass@1": 0.25, "pass@2": 0.5, "pass@4": 1}
 
 
@@ -105,7 +105,7 @@ def test_pass_at_k():
         ({"end/length": 0.6}, "truncated"),
         ({"tool_use": 0.1}, "Tool use has collapsed"),
         ({"entropy": 0.01}, "Entropy has collapsed"),
-        ({"faults/invalid": 1}, "invalid episodes"),
+        ({"faults/invalid": 1}, "leaves episodes out"),
         ({"end/prompt": 0.1}, "prompts do not fit"),
     ],
 )

@@ -55,7 +55,7 @@ def plain_gradient(model, loss, params, start, reference, base, tokens, mask, ad
 def plain(settings, params, start, reference, base):
     episodes, advantages = (part[:-1] for part in batch())
     lengths = np.array([len(advantage) for advantage in advantages])
-    shares = {"token": [1 / lengths.sum()] * 13, "episode": 1 / lengths / 13, "constant": [1 / 13 / 120] * 13}
+    shares = {"token": [1 / lengths.sum()] * 13, "episode": 1 / lengths / 13, "constant": [1 / 13 / 256] * 13}
     loss, total = Loss(kind=settings.loss.kind, kl=settings.loss.kl), jax.tree.map(np.zeros_like, params)
     for episode, advantage, share in zip(episodes, advantages, shares[settings.loss.aggregation], strict=True):
         tokens = np.pad(episode.segments[0].tokens, (0, 256 - len(episode.segments[0].tokens)))
@@ -171,6 +171,6 @@ def test_no_advantage_or_a_non_finite_gradient_changes_nothing(scale):
 
 def test_dropped_episodes_leave_the_denominator_too():
     kept, cut = batch()[0][0], dataclasses.replace(batch()[0][1], end="length")
-    dropping = Loss(drop_truncated=True)
-    assert token_weights([kept, cut], dropping, 1).tolist() == [1 / len(kept.policy_tokens("turn")), 0]
-    assert token_weights([cut], dropping, 1).tolist() == [0]
+    dropping = Loss(aggregation="token", drop_truncated=True)
+    assert token_weights([kept, cut], dropping).tolist() == [1 / len(kept.policy_tokens("turn")), 0]
+    assert token_weights([cut], dropping).tolist() == [0]

@@ -24,9 +24,9 @@ def in_torch(loss, logp, advantage, old, sampler, reference):
     ratio = (logp - old).exp()
     if loss.kind == "gspo":
         ratio = (logp - old).mean().exp().detach() * (logp - logp.detach()).exp()
-    losses = -torch.min(ratio * advantage, ratio.clamp(1 - loss.clip_low, 1 + loss.clip_high) * advantage)
+    losses = -torch.min(ratio * advantage, ratio.clamp(1 - loss.clips[0], 1 + loss.clips[1]) * advantage)
     if loss.kind == "cispo":
-        losses = -ratio.clamp(max=1 + loss.clip_high).detach() * advantage * logp
+        losses = -ratio.clamp(max=1 + loss.clips[1]).detach() * advantage * logp
     if loss.mismatch_cap:
         losses = losses * (old - sampler).exp().clamp(max=loss.mismatch_cap)
     return (losses + loss.kl * ((reference - logp).exp() + logp - reference - 1)).sum()

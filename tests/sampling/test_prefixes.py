@@ -90,5 +90,5 @@ def test_a_new_segment_gives_back_the_pages_of_the_last():
 
 
 def test_a_pool_smaller_than_one_context_is_refused():
-    with pytest.raises(ValueError, match=r"sampling\.cache_tokens=100 .* at least 256"):
+    with pytest.raises(ValueError, match=r"sampling\.cache_tokens=100 .* at least 8192"):
         Sampling(cache_tokens=100)

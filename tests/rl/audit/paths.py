@@ -11,7 +11,7 @@ import numpy as np
 from envs import Env, Outcome, Prompt, Step, Task
 from rl.settings import Batch, Mesh, Model, Packing, Settings
 from rl.update.packing import Scored
-from sampling.settings import Sampling
+from sampling.settings import Sampling, Template
 from tests import tiny
 
 TURNS = 3
@@ -29,6 +29,7 @@ SETTINGS = Settings(
         prefill_tokens=64,
         deterministic=True,
     ),
+    template=Template(guide=False),
     batch=Batch(tasks=2, group=8),
     packing=Packing(shared=128),
 )
@@ -79,7 +80,7 @@ class Exact:
 
     def _chances(self, number, path):
         chat = self.policy.sampler.chat
-        context = chat.open(shown(TASKS[number], path))
+        context = tiny.opened(chat, shown(TASKS[number], path))
         every = [Scored(np.array([*context, token]), np.array([len(context)])) for token in range(len(chat.spellings))]
         p = np.exp(tiny.logp(self.policy, every, SETTINGS.sampling.temperature))
         assert abs(p.sum() - 1) < 1e-4

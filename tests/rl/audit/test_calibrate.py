@@ -13,7 +13,7 @@ class Graded(Paths):
         return Outcome({"end": None if self.task.id == "t2" else 0}, {"exact_match": passed})
 
 
-SUITE = Suite(TASKS[:4], TASKS[4:], Graded)
+SUITE = Suite(TASKS[:4], TASKS[4:], Graded, metric="exact_match")
 
 
 def test_a_band_keeps_the_tasks_with_their_pass_rates(policy):
@@ -30,7 +30,7 @@ def test_the_ends_are_included_and_unscored_tasks_are_not(policy, monkeypatch):
 
 def test_an_empty_band_lists_the_rates(policy):
     with pytest.raises(ValueError, match="rates found: 0, 1"):
-        calibrate(policy, Suite(TASKS[:2], (), Graded), 0.4, 0.6, samples=2)
+        calibrate(policy, Suite(TASKS[:2], (), Graded, metric="exact_match"), 0.4, 0.6, samples=2)
 
 
 def test_bad_arguments_are_refused(policy):
@@ -39,6 +39,6 @@ def test_bad_arguments_are_refused(policy):
             return Outcome()
 
     with pytest.raises(ValueError, match="exact_match"):
-        calibrate(policy, Suite(TASKS[:1], (), Ungraded), 0, 1, samples=1)
+        calibrate(policy, Suite(TASKS[:1], (), Ungraded, metric="exact_match"), 0, 1, samples=1)
     with pytest.raises(ValueError, match="low=20"):
         calibrate(policy, SUITE, 20, 80)

@@ -55,8 +55,9 @@ def test_threads_get_the_chance_of_yes_against_no_with_nothing_left_to_compile(p
 
 
 @pytest.mark.parametrize("size", [500, 10**7])
-def test_a_question_that_does_not_fit_is_not_scored(judge, size):
-    assert judge("x" * size) is None
+def test_a_question_that_does_not_fit_is_the_fault_of_what_it_asks_about(judge, size):
+    with pytest.raises(ValueError, match="max_context=512"):
+        judge("x" * size)
 
 
 def test_bad_arguments_are_refused(judge, tmp_path):

@@ -49,7 +49,7 @@ def test_it_is_the_cosine_with_the_exact_gradient_of_a_small_task(policy):
     paths = ["".join(moves) for turns in range(TURNS) for moves in itertools.product("LR", repeat=turns)]
 
     def logps(flat):
-        contexts = {path: jnp.array(chat.open(shown(task, path))) for path in paths}
+        contexts = {path: jnp.array(tiny.opened(chat, shown(task, path))) for path in paths}
         logits = {
             path: tiny.plain_logits(policy.body.model, unflatten(flat), own)[-1] for path, own in contexts.items()
         }

@@ -74,9 +74,9 @@ def test_order_does_not_matter_and_an_invalid_episode_is_as_good_as_absent(name,
 
 @every_preset
 @pytest.mark.parametrize("size", [0, 1])
-def test_fewer_than_two_valid_episodes_get_nothing(name, size):
+def test_fewer_than_two_valid_episodes_get_nothing_but_from_a_value(name, size):
     group = pack(sample(random.Random(0)), G, K, T).replace(valid=np.arange(G) < size)
-    assert not np.any(compiled(name)(group))
+    assert np.any(compiled(name)(group)) == (size == 1 and name in ("fork_values", "gae", "ppo", "mt_ppo"))
 
 
 def tied_group(name, rng, size):

@@ -95,7 +95,7 @@ def stored(tmp_path):
     sampler, scripts = tiny.policy().sampler, (["<echo>a</echo>", "<answer>b</answer>"], ["<echo>c</echo>"] * 3)
     episodes = [demonstrate(Request(env, tiny.TASKS[0]), s, sampler.chat, sampler.settings) for s in scripts]
     writer = Writer(locate(tmp_path))
-    writer.begin({})
+    writer.begin({"defaults": 2})
     writer.add_episodes("train", 1, [e.annotated("value", "turn", [9, 11, 20][: len(e.turns)]) for e in episodes])
     writer.add_episodes("eval", 1, [dataclasses.replace(episodes[0], task=tiny.TASKS[1])])
     return str(tmp_path)
