@@ -13,18 +13,13 @@ def with_blame(episodes: Sequence[Episode]) -> list[Episode]:
     for episode in episodes:
         if episode.error is None and not episode.probe:
             in_group[episode.group, episode.seat].append(episode)
-            in_batch[_kind(episode)].append(episode)
+            in_batch[episode.kind].append(episode)
 
     def blamed(episode: Episode) -> Episode:
-        scored = in_group[episode.group, episode.seat] or in_batch[_kind(episode)]
+        scored = in_group[episode.group, episode.seat] or in_batch[episode.kind]
         return _ranked_last(episode, scored) if episode.fault == "policy" and episode.turns and scored else episode
 
     return list(map(blamed, episodes))
-
-
-def _kind(episode: Episode) -> tuple:
-    """Other seats, and other parts of a mixture, have rewards of other sizes."""
-    return episode.seat, str(episode.task.info.get("suite"))
 
 
 def _ranked_last(episode: Episode, scored: Sequence[Episode]) -> Episode:

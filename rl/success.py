@@ -38,9 +38,12 @@ def with_success(episodes: Sequence[Episode], named: str | None, ignored: Collec
 
     values = [found if abs(found := value(episode)) <= LARGEST_REWARD else None for episode in episodes]
     floor = min([0.0, *filter(None, values)])
+    having = {episode.kind for episode, found in zip(episodes, values, strict=True) if found is not None}
+    lacking = {episode.kind for episode in episodes if episode.error is None} - having
 
     def measured(episode: Episode, found: float | None) -> Episode:
-        found = floor if found is None and episode.fault == "policy" else found
+        if found is None and episode.fault == "policy" and episode.kind not in lacking:
+            found = floor
         return _with_metrics(episode, {} if found is None else {name: found, SUCCESS + name: found})
 
     return list(map(measured, episodes, values))

@@ -100,6 +100,11 @@ class Episode:
         is_ranked = self.fault == "policy" and BLAME in self.rewards
         return (self.error is None or is_ranked) and bool(np.isfinite(self.reward()))
 
+    @property
+    def kind(self) -> tuple[str, str]:
+        """Its seat, and its suite in a mixture. Episodes of another kind have other rewards and metrics."""
+        return self.seat, str(self.task.info.get("suite", ""))
+
     def reward(self, from_turn: int = 0) -> float:
         """The sum of the rewards from a turn on, outcome included. NaN if one was not scored."""
         paid = [*(turn.rewards for turn in self.turns[from_turn:]), self.rewards]

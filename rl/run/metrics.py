@@ -12,7 +12,7 @@ import numpy as np
 
 from envs.protocol import Call, CallError, End
 from rl.groups import by_group
-from rl.success import SUCCESS, success_of
+from rl.success import SUCCESS
 from sampling.episode import Episode
 from sampling.stopwatch import Spent, added
 
@@ -136,8 +136,8 @@ def _by_name(
         for name, value in numbers(episode).items():
             found[name][episode] = value
     for values in found.values():
-        having = {(_suite(episode), episode.seat) for episode in values}
-        values |= {e: 0.0 for e in episodes if e not in values and (_suite(e), e.seat) in having and zero(e)}
+        having = {episode.kind for episode in values}
+        values |= {e: 0.0 for e in episodes if e not in values and e.kind in having and zero(e)}
     return dict(found)
 
 
@@ -198,7 +198,9 @@ def pass_at_k(episodes: Sequence[Episode]) -> dict[str, float]:
 
     Where success is 0 or 1, that is the chance of a success. A task with fewer than k scored samples is left out.
     """
-    groups = [sorted(_scores(group)) for group in by_group(episodes)]
+    measured = _by_name(episodes, lambda episode: episode.metrics, _unfinished)
+    success = next((values for name, values in measured.items() if name.startswith(SUCCESS)), {})
+    groups = [sorted(success[episode] for episode in group if episode in success) for group in by_group(episodes)]
     if (size := max(map(len, groups), default=0)) < 2:
         return {}
 
@@ -207,8 +209,3 @@ def pass_at_k(episodes: Sequence[Episode]) -> dict[str, float]:
 
     ks = sorted({size, *(2**n for n in range(size.bit_length()))})
     return {f"pass@{k}": float(np.mean([best(scores, k) for scores in groups if len(scores) >= k])) for k in ks}
-
-
-def _scores(group: Sequence[Episode]) -> list[float]:
-    found = (0.0 if (score := success_of(episode)) is None and _unfinished(episode) else score for episode in group)
-    return [score for score in found if score is not None]

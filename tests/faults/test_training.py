@@ -39,7 +39,7 @@ ONE_LAYER = {"model__layers": 1}
 
 
 def played(env, task, replies, **limits):
-    limits = {"max_turns": 2, "max_turn_tokens": 300, "max_context": 2000, **limits}
+    limits = {"max_turns": 2, "max_turn_tokens": 300, "max_result_tokens": 64, "max_context": 2000, **limits}
     return demonstrate(Request(env, task), replies, Chat(scratch_tokenizer(()), ()), Sampling(**limits))
 
 
@@ -147,7 +147,7 @@ def test_a_suite_of_a_mix_does_not_dilute_what_only_another_has():
         return episode(ord(suite), sample, 1, task=Task("id", "?", info={"suite": suite}), **fields)
 
     with_it = [of("a", n, metrics={"exact_match": 1}, rewards={"own": 2}) for n in range(2)]
-    without = [of("b", 0), of("b", 1, end="error", error="Broken.")]
+    without = [of("b", 0), of("b", 1, end="error", error="Broken.", fault="policy")]
     row = summarise(with_it + without)
     assert (row["exact_match"], row["scored/exact_match"], row["rewards/own"]) == (1, 0.5, 2)
     assert pass_at_k(with_success(with_it + without, "exact_match"))["pass@1"] == 1

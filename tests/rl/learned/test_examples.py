@@ -91,7 +91,8 @@ def test_no_task_is_in_two_splits_and_the_order_of_rows_changes_nothing(tasks, r
 @pytest.fixture
 def stored(tmp_path):
     """Two episodes: one that answers after a call, and one whose last call is never read."""
-    env = tiny.tool_env(turn_rewards={"long": lambda t: len(t.turns)}, outcome_rewards={"won": lambda t: 10})
+    rewards = {"turn_rewards": {"long": lambda t: len(t.turns)}, "outcome_rewards": {"won": lambda t: 10}}
+    env = tiny.tool_env(**rewards, pay_unread=True)
     sampler, scripts = tiny.policy().sampler, (["<echo>a</echo>", "<answer>b</answer>"], ["<echo>c</echo>"] * 3)
     episodes = [demonstrate(Request(env, tiny.TASKS[0]), s, sampler.chat, sampler.settings) for s in scripts]
     writer = Writer(locate(tmp_path))
@@ -121,18 +122,18 @@ def test_stored_episodes_give_their_rewards_and_values_as_labels(stored, label, 
 def test_a_reward_that_an_episode_lacks_is_a_label_of_0(stored, label, labels):
     sampler = tiny.policy().sampler
     request = Request(tiny.tool_env(turn_rewards={}, outcome_rewards={}), tiny.TASKS[0])
-    (writer := Writer(locate(stored))).begin({})
+    (writer := Writer(locate(stored))).begin({"defaults": 2})
     writer.add_episodes("train", 2, [demonstrate(request, ["a"], sampler.chat, sampler.settings)])
     assert [example.labels for example in read_examples(Source(stored, label))] == labels
 
 
 def test_a_label_that_a_model_paid_is_warned_of_and_a_game_is_refused(stored, caplog):
-    Writer(locate(stored)).begin({"reward_models": {"won": "somewhere"}})
+    Writer(locate(stored)).begin({"defaults": 2, "reward_models": {"won": "somewhere"}})
     read_examples(Source(stored, "long"))
     assert not caplog.text
     read_examples(Source(stored, "won"))
     assert "--label=replaced/NAME" in caplog.text
-    Writer(locate(stored)).begin({"seats": {"ann": "policy"}})
+    Writer(locate(stored)).begin({"defaults": 2, "seats": {"ann": "policy"}})
     with pytest.raises(ValueError, match="a game"):
         read_examples(Source(stored))
 
