@@ -101,7 +101,7 @@ class Episode:
         return (self.error is None or is_ranked) and bool(np.isfinite(self.reward()))
 
     @property
-    def kind(self) -> tuple[str, str]:
+    def kind(self) -> tuple[str | None, str]:
         """Its seat, and its suite in a mixture. Episodes of another kind have other rewards and metrics."""
         return self.seat, str(self.task.info.get("suite", ""))
 

@@ -133,3 +133,11 @@ def test_a_study_runs_from_its_config_to_its_table(name, tmp_path):
     assert all(f"| {label} " in tables[0] for label in study.ARMS)
     assert len(figure.axes[0].lines) >= len(study.ARMS)
     assert all(run["sampled"] > 0 for run in runs)
+
+
+@pytest.mark.slow
+def test_the_defaults_solve_cues_despite_its_bait(tmp_path):
+    track, bait = races.Races(races.get_config(), tmp_path), {"delay": 8, "bait": 0.25}
+    results = [races.race(track.config_for(bait, {"seed": seed}), track.start(seed)) for seed in range(200, 220)]
+    print([result["episodes"] for result in results])
+    assert sum(result["solved"] for result in results) >= 18
