@@ -61,6 +61,12 @@ def is_outage(error: BaseException) -> bool:
     return any(map(_is_outage, _with_causes(error)))
 
 
+def may_be_running(error: BaseException) -> bool:
+    """Whether an error says that a call was made and not waited for."""
+    names = {kind.__name__ for cause in _with_causes(error) for kind in type(cause).__mro__}
+    return any("Timeout" in name for name in names) and "ConnectTimeout" not in names
+
+
 def retried(call: Callable[[], T], may_repeat: Callable[[BaseException], bool] = lambda error: True) -> T:
     """The result of a call, which is made again after an outage."""
     retrying = tenacity.Retrying(

@@ -151,10 +151,10 @@ def _serve(descriptor: int) -> None:
 
 
 def _pickled(error: Exception) -> bytes:
-    try:
+    """An error may have its own constructor, and so not be rebuilt, and it loses its cause."""
+    with contextlib.suppress(Exception):
         response = cloudpickle.dumps((None, error))
-        cloudpickle.loads(response)
-    except Exception:  # An exception with its own constructor often cannot be rebuilt.
-        kind = ConnectionError if is_outage(error) else RuntimeError
-        response = cloudpickle.dumps((None, kind(f"{type(error).__name__}: {error}")))
-    return response
+        if is_outage(cloudpickle.loads(response)[1]) == is_outage(error):
+            return response
+    kind = ConnectionError if is_outage(error) else RuntimeError
+    return cloudpickle.dumps((None, kind(f"{type(error).__name__}: {error}")))

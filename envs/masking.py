@@ -16,6 +16,8 @@ from typing import Any
 MASK = "[secret]"
 SHORTEST = 6
 """A shorter secret is not looked for in a text, where it would match ordinary words."""
+LONG = 20
+"""A secret of this length is no part of a task."""
 DEPTH, WIDTH = 4, 64
 """How far from a function its secrets are looked for, and the most items of a container that is searched."""
 
@@ -27,7 +29,8 @@ _SURE_NAME = re.compile(
 _LIKELY_NAME = re.compile(r"(?:(?<![a-z])(?:key|auth)|token|secret)$", re.IGNORECASE)
 """Games have secrets and tables have keys, so under these names a text must also look made up."""
 _MADE_UP = re.compile(r"(?=.{24}|(?=.{8}).*[\d-])[\w.+/=~-]+")
-_QUALIFIED_NAME = re.compile(r"[\w-]+(?:\.(?:[a-z0-9_]+|_?[A-Z][a-zA-Z]*))+")
+_NAME_IN_CODE = re.compile(r"[\w-]+(?:\.(?:[a-z0-9_]+|_?[A-Z][a-zA-Z]*))+|[a-z]+(?:_(?:[a-z]{1,12}|v?\d{1,4}))+")
+_OF_DATA = re.compile(r"(?:answer|sort|split|primary|foreign|group|label|column|text|prompt|question)_key$")
 _IN_URL = re.compile(r"://[^/\s:@]{0,256}:([^/\s@]{1,256})@|[?&]([\w-]{1,64})=([^&\s'\"]+)")
 _ASSIGNED = re.compile(r"""\b([\w-]{1,64})["']? ?[=:] ?(?=["']?(?:Bearer |Basic )?([^\s"'&,;)}]{1,512}))""")
 
@@ -36,16 +39,15 @@ def is_secret(name: object, value: object) -> bool:
     """Whether a value that goes by this name is a secret."""
     if not (isinstance(name, str) and isinstance(value, str) and value):
         return False
-    if _LIKELY_NAME.search(name) and _MADE_UP.fullmatch(value) and not _QUALIFIED_NAME.fullmatch(value):
-        return True
-    return bool(_SURE_NAME.search(name))
+    is_likely = _LIKELY_NAME.search(name) and not _OF_DATA.search(name)
+    looks_made_up = _MADE_UP.fullmatch(value) and not _NAME_IN_CODE.fullmatch(value)
+    return bool(_SURE_NAME.search(name) or (is_likely and looks_made_up))
 
 
 def masked(text: str, secrets: Iterable[str]) -> str:
     """The text without these secrets, however a URL spells them."""
-    spellings = {
-        spelling for secret in secrets for spelling in (secret, urllib.parse.quote_plus(secret, errors="replace"))
-    }
+    quotings = urllib.parse.quote, urllib.parse.quote_plus, functools.partial(urllib.parse.quote, safe="")
+    spellings = {*(secrets := list(secrets)), *(quote(one, errors="replace") for one in secrets for quote in quotings)}
     for spelling in sorted(spellings, key=len, reverse=True):
         text = text.replace(spelling, MASK) if len(spelling) >= SHORTEST else text
     return text
@@ -69,7 +71,7 @@ def without_secrets(data: Any, name: object = None) -> Any:
         return [without_secrets(item, name) for item in data]
     if is_secret(name, data):
         return MASK
-    return masked(data, [*_in_urls(data), *secrets_of()]) if isinstance(data, str) else data
+    return masked(data, [*_in_urls(data), *keys_of(None)]) if isinstance(data, str) else data
 
 
 def secrets_of(*holders: Any) -> set[str]:
@@ -78,9 +80,10 @@ def secrets_of(*holders: Any) -> set[str]:
 
 
 def keys_of(holder: Any) -> set[str]:
-    """Those of `secrets_of` that not even a result may show. A password or a token may be what a task is about."""
+    """Those of `secrets_of` that no text may show. A short token may be what a task is about, and a password a word."""
     found = _within(None, holder, DEPTH)
-    return {secret for name, secret in found if _SERVICE_NAME.search(str(name))} | _in_environment()
+    held = {secret for name, secret in found if _SERVICE_NAME.search(str(name)) or len(secret) >= LONG}
+    return held | {secret for secret in _in_environment() if not re.fullmatch("[a-zA-Z][a-z]{,13}", secret)}
 
 
 def bound_arguments(function: functools.partial) -> dict[Any, Any]:

@@ -17,7 +17,14 @@ _OWN = r"(?<![\w)\]+#-])-(?=\.?\w)|(?<![\p{L}.])\.(?=\d)|(?<=\p{L}[+#]?)[+#](?![
 _PROSE = r"""(?<!\d)[,:;!]|[,:;](?!\d)|[.?"'`]|(?![\p{ASCII}\p{Pd}])\p{P}"""
 _PUNCTUATION = regex.compile(rf"({_OWN})|({_PROSE})|((?<=\p{{L}})-(?=\p{{L}}))|[\p{{P}}\p{{S}}]")
 _BREAK = regex.compile(rf"({_OWN}|(?<=n)['\u2019](?=t\b))|[\p{{P}}\p{{S}}]")
-_EMPHASIS = re.compile(r"([*_]{1,3})([^*_]+)\1(\.?)")
+_MARK = regex.compile(rf"({_OWN})|[\p{{P}}\p{{S}}]")
+_ENCLOSED = re.compile(r"""([*_]{1,3}|["'`])([^*_"`]+)\1(\.?)""")
+# Before a lone letter, "A" is one of several choices.
+_ARTICLE = regex.compile(r"""^\W*(?:the\s+|an?\s+(?!(?:and |or )?\p{Latin}\W*(?:\s|$)))(?=["'\p{Pi}]?\w)""")
+_LETTER = r"(?<![\p{L}'.])\p{Latin}(?!\p{L})"
+_AFTER_LETTER = rf"""-{_LETTER}|[!'(](?!\p{{L}}\p{{L}}|[dms]\b(?!\)))"""  # As in a-b, x! and f(x), but not I'm.
+_FORMULA = regex.compile(rf"""[=<>*]|{_LETTER}(?:{_AFTER_LETTER})|[(\[]{_LETTER},|\d['"](?!\p{{L}})""")
+"""The signs of a text in which every mark has a meaning."""
 _JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt])+")
 # In JSON or CSV a comma parts numbers. In a sentence, where a space stands beside the number, it parts thousands.
 _LISTED = re.compile(r"(?<![^\n\[(,;])\d+(?:,\d+)+(?![^\r\n\]),;])")
@@ -29,17 +36,21 @@ def normalize(text: str) -> str:
     So "The U.S." is "US" and "1,000" is "1000", but "-5" is not "5", nor "3.5" "35", nor "C++" "C#".
     """
     text = _plain(text).strip()
-    if emphasised := _EMPHASIS.fullmatch(text):
-        text = emphasised[2]
+    if enclosed := _ENCLOSED.fullmatch(text):
+        text = enclosed[2]
+    if _FORMULA.search(text):
+        return " ".join(_words(_MARK.sub(lambda mark: mark[1] or f" {mark[0]} ", text.removesuffix("."))))
+    return _as_prose(text)
+
+
+def _as_prose(text: str) -> str:
     if not re.search(r"\d", text):  # Only around numbers do brackets have a meaning.
         text = re.sub(r"[()\[\]]", " ", text)
 
     def kept(mark: regex.Match) -> str:
         return mark[1] or ("" if mark[2] else " " if mark[3] else f" {mark[0]} ")
 
-    words = _words(_PUNCTUATION.sub(kept, text))
-    has_article = len(words) > 1 and words[0] in ("a", "an", "the") and words[1][0].isalnum()
-    return " ".join(words[has_article:] or text.split())
+    return " ".join(_words(_PUNCTUATION.sub(kept, _ARTICLE.sub("", text))) or text.split())
 
 
 def squad_normalize(text: str) -> str:
@@ -74,7 +85,7 @@ def _readings(text: str) -> tuple[str, str]:
     unescaped = _JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
     no_articles = re.sub(r"(?<!\S)(a|an|the)\s", " ", _plain(unescaped))
     parted = _BREAK.sub(lambda mark: mark[1] or " ", no_articles)
-    return f" {normalize(text)} ", f" {' '.join(_words(parted))} "
+    return f" {_as_prose(_plain(text))} ", f" {' '.join(_words(parted))} "
 
 
 def _plain(text: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired
 
-from envs.faults import Overran, is_outage, retried
+from envs.faults import Overran, is_outage, may_be_running, retried
 from envs.masking import keys_of, masked, masked_error, secrets_of
 from envs.protocol import Call, CallError, Refused
 from envs.runtime.blame import LONGEST, printable, summary
@@ -40,7 +40,7 @@ class Tool:
 
         def may_repeat(error: BaseException) -> bool:
             """A call that timed out may still be running, and a tool with state would then act twice."""
-            return not isinstance(error, Refused) and (stateless or not isinstance(error, TimeoutError))
+            return not isinstance(error, Refused) and (stateless or not may_be_running(error))
 
         try:
             result = retried(functools.partial(within, timeout, functools.partial(self.fn, **args)), may_repeat)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from envs.protocol import Suite
+from rl.blame import with_blame
 from rl.learned.paying import with_learned_rewards
 from rl.learned.scorer import Scorer
 from rl.run.alarms import Once, broken_tools, failures
@@ -40,7 +41,8 @@ def evaluate(
             episodes, spent = sample(requests, how)
             episodes = with_success(episodes, measure)
             check_measured(episodes, options.metric)
-            played[name], scoring = with_learned_rewards(scorers, episodes)
+            episodes, scoring = with_learned_rewards(scorers, episodes)
+            played[name] = with_blame(episodes)
             once.warn(f"In {name} at step {step}", failures(played[name]) | broken_tools(played[name]))
             learning = [episode for episode in played[name] if episode.seat not in frozen]
             found = {"tasks": tasks, **summarise(played[name], frozen), **pass_at_k(learning), **spent, **scoring}

@@ -20,14 +20,15 @@ def with_success(episodes: Sequence[Episode], named: str | None, ignored: Collec
         ignored: Rewards that are no part of the outcome, since evaluation does not pay them.
     """
     outcomes = sorted({name for episode in episodes for name in episode.rewards} - set(ignored))
-    if named == "reward" or not (named or outcomes):
-        return [_with_metrics(e, {f"{SUCCESS}reward": e.reward()} if e.valid else {}) for e in episodes]
-    name = named or (outcomes[0] if len(outcomes) == 1 else OUTCOME)
+    only = outcomes[0] if len(outcomes) == 1 else OUTCOME
+    name = named or (only if outcomes else "reward")
     is_metric = any(name in episode.metrics for episode in episodes)
     is_reward = any(name in episode.paid() for episode in episodes)
 
     def value(episode: Episode) -> float:
         """NaN where there is none."""
+        if name == "reward":
+            return episode.reward() if episode.error is None else math.nan
         if is_metric and (named or name in outcomes):
             return episode.metrics.get(name, math.nan)
         absent = 0.0 if episode.error is None and (is_reward or not named) else math.nan
@@ -42,9 +43,10 @@ def with_success(episodes: Sequence[Episode], named: str | None, ignored: Collec
     lacking = {episode.kind for episode in episodes if episode.error is None} - having
 
     def measured(episode: Episode, found: float | None) -> Episode:
-        if found is None and episode.fault == "policy" and episode.kind not in lacking:
+        if episode.fault == "policy" and episode.kind not in lacking:
             found = floor
-        return _with_metrics(episode, {} if found is None else {name: found, SUCCESS + name: found})
+        names = [SUCCESS + name] if name == "reward" else [name, SUCCESS + name]
+        return episode if found is None else _with_metrics(episode, dict.fromkeys(names, found))
 
     return list(map(measured, episodes, values))
 

@@ -99,7 +99,7 @@ def with_note(messages: Sequence[Message], note: str) -> list[Message]:
 def _message(given: Message, place: str, tools: Sequence[Message], any_role: bool) -> ChatMessage:
     fields = _fields(given)
     role = _role(fields.get("role", fields.get("from")), place, any_role)
-    thought, content = _content(fields.get("content", fields.get("value", fields.get("refusal", ""))), role, place)
+    thought, content = _content(fields.get("content") or fields.get("value") or fields.get("refusal", ""), role, place)
     message: dict[str, Any] = {"role": role, "content": content}
     if role == "assistant":
         opening = ""

@@ -141,6 +141,9 @@ def test_punctuation_that_changes_the_meaning_counts_except_under_squads_own_nam
             ("35.", "35", 1),
         ],
         *[("2³", "23", 0), ("a+b", "b", 0), ("(0,1)", "[0,1]", 0), ("x<y", "x>y", 0), ("Vitamin A", "Vitamin", 0)],
+        *[("A, C", "C", 0), ("A B", "B", 0), ("a-b", "b", 0), ("x != y", "x = y", 0), ("a*(b+c)", "a*b+c", 0)],
+        *[("f'(x)", "f(x)", 0), ("x!", "x", 0), ("(a,b)", "[a,b]", 0), ("5'", '5"', 0), ("x=1.", "x = 1", 1)],
+        *[('"5"', "5", 1), ("(A)", "A", 1), ("a cat!", "Cat", 1), ("I'm O'Neil", "im oneil", 1), ("x-ray", "X ray", 1)],
     ],
 )
 def test_only_the_spelling_of_a_sentence_is_ignored(answer, accepted, right):

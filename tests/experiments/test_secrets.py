@@ -97,6 +97,23 @@ def test_what_a_task_is_about_is_no_secret():
     assert step.calls[0].result == "elephant population opensesame"
 
 
+@pytest.mark.parametrize(
+    ("name", "was", "now"), [("answer_key", "gold-v1", "gold-v2"), ("key", "fold_2024", "fold_2025")]
+)
+def test_a_key_of_the_data_is_no_secret_so_a_change_to_it_shows(name, was, now):
+    first, second = (tiny.settings(suite=partial(Suite, **{name: value})) for value in (was, now))
+    assert list(differences(to_json(first), second)) == ["suite"]
+
+
+def test_a_long_key_is_masked_in_a_result_and_a_password_that_is_a_word_is_not(monkeypatch):
+    def find(query, key):
+        return f"postgresql said no to {urllib.parse.quote(key)}"
+
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    step = ToolEnv(TASK, tools=[partial(find, key="made/up+key4711made/up+key==")]).step(Reply("<find>x</find>"), str)
+    assert step.calls[0].result == "postgresql said no to [secret]"
+
+
 def test_a_judge_is_sent_only_the_key_that_was_named_for_it(monkeypatch):
     meant_for_openai = {"OPENAI_ORG_ID": "org-4711", "OPENAI_PROJECT_ID": "project-4711", "OPENAI_API_KEY": KEY}
     meant_for_openai["OPENAI_CUSTOM_HEADERS"] = f"X-Gateway: {KEY}\nAuthorization: Bearer {KEY}"
@@ -108,7 +125,7 @@ def test_a_judge_is_sent_only_the_key_that_was_named_for_it(monkeypatch):
 
 
 CONFIG = """
-import json, os, urllib.request
+import itertools, json, os, urllib.request
 from functools import partial
 
 from envs import Suite, Task, ToolEnv
@@ -117,12 +134,13 @@ from envs.judges import rubric
 from experiments.configs import base
 
 WORDS = ("<look>", "</look>", "<answer>", "</answer>", "<result>", "</result>", "good", "bad")
+CALLS = itertools.count()
 
 
 def look(name: str, api_key: str) -> str:
     url = f"{os.environ['TOOL_URL']}?name={name[:4] == 'good'}&signed={api_key}&also={os.environ['TOOL_TOKEN']}"
     urllib.request.urlopen(url).close()
-    if name == "bad":
+    if name == "bad" or next(CALLS) % 5 == 4:
         raise RuntimeError(f"400 Client Error for url: {url}")
     return url
 
@@ -135,7 +153,7 @@ def suite(tool):
 
 
 def demonstrate(task, random):
-    return [f"<look>{'bad' if random.random() < 0.2 else 'good'}</look>", "<answer>good</answer>"]
+    return ["<look>good</look>", "<answer>good</answer>"]
 
 
 class Tracker:

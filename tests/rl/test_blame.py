@@ -12,11 +12,13 @@ from functools import cache, partial
 import numpy as np
 import openai
 import pytest
+import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rl
-from envs import AgentEnv, Cue, Game, Outcome, Prompt, Suite, Task, ToolEnv, Unavailable
+from envs import AgentEnv, Cue, Game, Outcome, Prompt, Reply, Suite, Task, ToolEnv, Unavailable
+from envs.isolate import isolated
 from envs.protocol import Refused
 from envs.rewards import exact_match
 from experiments import runs
@@ -173,6 +175,29 @@ def test_a_sound_call_to_a_server_that_is_down_is_tried_again_and_then_left_out(
     assert episodes[1].turns[0].calls[0].result == "once" and tries.count("down") == 3
     row = summarise(episodes)
     assert (row["faults/world"], row["faults/policy"], row["right"], row["exact_match"]) == (1, 0, 1, 1)
+
+
+def test_a_call_that_its_own_client_gave_up_on_is_not_made_again():
+    def slow(body):
+        time.sleep(0.3)
+        return {}
+
+    with serving(slow) as server:
+
+        def act(text):
+            return requests.post(server.url, json={}, timeout=0.05).text
+
+        step = ToolEnv(Task("t", "?"), tools=[act]).step(Reply("<act>x</act>"), str)
+    assert (step.calls[0].error, len(server.seen)) == ("unavailable", 1)
+
+
+def test_an_outage_stays_one_across_a_process():
+    def ask(text):
+        raise RuntimeError("No answer.") from ConnectionRefusedError()
+
+    assert (
+        ToolEnv(Task("t", "?"), tools=[isolated(ask)]).step(Reply("<ask>x</ask>"), str).calls[0].error == "unavailable"
+    )
 
 
 def test_a_late_call_that_may_still_act_is_not_made_again():

@@ -14,6 +14,7 @@ from experiments import runs
 from experiments.compare import compare
 from rl.calibrate import calibrate
 from rl.run.metrics import pass_at_k, summarise
+from rl.success import with_success
 from tests import tiny
 
 TASKS = [Task(str(n), f"Question {n}?", ("SELECT 1",)) for n in range(3)]
@@ -90,3 +91,11 @@ def test_calibration_keeps_tasks_by_the_outcome_reward():
             return Outcome({"solved": float(self.task.id == "1")})
 
     assert [task.id for task in calibrate(tiny.policy(), Suite(TASKS, [], Known), 1, 1, 2).train] == ["1"]
+
+
+@pytest.mark.parametrize("metric", [None, "reward", "first"])
+def test_a_reply_that_crashes_a_reward_is_no_success_under_any_measure(metric):
+    rewards = {"first": lambda t: 1, "five": lambda t: float(t.answer) - 5}
+    env = partial(ToolEnv, outcome_rewards=rewards)
+    episodes = [dataclasses.replace(tiny.scripted(env, f"<answer>{a}</answer>"), sample=ord(a)) for a in "5xyz"]
+    assert pass_at_k(with_success(episodes, metric))["pass@1"] == 0.25

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envs import AgentEnv, Cue, Env, Game, Llama, Outcome, Prompt, Qwen, Step, Tagged, Task, Terse, ToolEnv
+from envs.chat.messages import read_chat
 from envs.data.chats import read_chats
 from envs.data.ratings import read_ratings
 from envs.protocol import Refused
@@ -395,3 +396,9 @@ def test_text_that_cannot_fit_is_known_from_its_length():
     seconds, (_, peak) = time.process_time() - began, tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (first.end, later.end) == ("prompt", "context") and seconds < 3 and peak < 100e6
+
+
+@pytest.mark.parametrize("content", [None, ""])
+def test_a_refusal_is_a_reply(content):
+    chat = [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": content, "refusal": "I cannot."}]
+    assert read_chat(chat, "The chat")[-1]["content"] == "I cannot."
