@@ -16,7 +16,6 @@ from envs.api.turns import Completion, goes_on_from, to_completion, to_prompt
 from envs.faults import Fault, failed, gravest
 from envs.formats import Format
 from envs.masking import keys_of, masked, secrets_of
-from envs.paying import costs_only, pay
 from envs.protocol import (
     CannotFork,
     Clip,
@@ -36,6 +35,7 @@ from envs.protocol import (
 from envs.rewards import with_usual_metrics
 from envs.runtime.coroutines import launch
 from envs.runtime.deadline import in_background
+from envs.scoring import costs_only, pay
 
 REWARD_TIMEOUT = float("inf")
 """The rewards share `sampling.timeout`, as parts of `score`."""

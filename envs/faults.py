@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import tenacity
 
 from envs.protocol import Outcome, Unavailable, Whose
-from envs.runtime.blame import explain
+from envs.runtime.user_code import explain
 
 T = TypeVar("T")
 

@@ -12,7 +12,6 @@ from envs.chat.messages import read_chat
 from envs.chat.spelling import spell_out
 from envs.faults import Fault, failed, gravest
 from envs.formats import Format, Terse
-from envs.paying import costs_only, pay, warn_once
 from envs.protocol import (
     EARLIER,
     Call,
@@ -31,8 +30,9 @@ from envs.protocol import (
     Turn,
 )
 from envs.rewards import no_action, repeated_calls, with_usual_metrics
-from envs.runtime.blame import printable
 from envs.runtime.deadline import within
+from envs.runtime.user_code import printable
+from envs.scoring import costs_only, pay, warn_once
 from envs.tools import FAULTS, as_tool, shown
 
 Compact = Callable[[Transcript], Sequence[Message] | None]

@@ -14,8 +14,8 @@ from typing import Any, NotRequired
 from envs.faults import Overran, is_outage, may_be_running, retried
 from envs.masking import keys_of, masked, masked_error, secrets_of
 from envs.protocol import Call, CallError, Refused
-from envs.runtime.blame import LONGEST, printable, summary
 from envs.runtime.deadline import within
+from envs.runtime.user_code import LONGEST, printable, summary
 
 MAX_ERROR_CHARS = 300
 FAULTS = ("raised", "timeout", "crashed", "unavailable")

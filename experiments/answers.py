@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from rl.success import SUCCESS
+from rl.stages.success import SUCCESS
 from sampling.episode import Episode
 
 # A spreadsheet runs what begins like a formula, and rewrites what looks like a date, a time or another kind of number.

@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 
 from envs.masking import masked_error
 from envs.protocol import CannotFork, Unavailable
-from envs.runtime.blame import printable, users_line
+from envs.runtime.user_code import printable, users_line
 from experiments.config import load_config
 from rl.run.faults import may_heal
 from rl.run.workdir import is_remote, locate

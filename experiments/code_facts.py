@@ -19,7 +19,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from envs.masking import masked, secrets_in, secrets_of
-from envs.runtime.blame import PACKAGES, is_users
+from envs.runtime.user_code import PACKAGES, is_users
 
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...))
 CHANGING = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "popitem", "remove", "clear", "discard"}

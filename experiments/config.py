@@ -18,7 +18,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from envs.runtime.blame import summary
+from envs.runtime.user_code import summary
 from experiments import configs
 from rl.settings import Settings
 

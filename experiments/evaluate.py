@@ -13,13 +13,13 @@ from experiments.answers import answers_table
 from experiments.config import to_settings
 from experiments.stored_config import to_json
 from rl.evaluation import evaluate
-from rl.learned.scorer import load_scorers
+from rl.reward_model.scorer import load_scorers
 from rl.run.alarms import Once
 from rl.run.workdir import Writer, locate, replace
 from rl.settings import Settings
 from rl.start import load_suite
 from sampling.episode import Episode
-from sampling.remote import Remote
+from sampling.remote.sampler import Remote
 
 
 def _store(workdir: epath.Path, settings: Settings, step: int, row: Mapping, episodes: Sequence[Episode]) -> str:

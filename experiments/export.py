@@ -13,7 +13,7 @@ from rl.run import base
 from rl.run.weights import trained_weights
 from rl.run.workdir import load_config, locate
 from rl.settings import Model, Settings
-from sampling.chat import Chat
+from sampling.chat.tokens import Chat
 from sampling.settings import Sampling, Template
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from rl.run.workdir import FORMAT, check_format, episode_files, load_episodes, replace
-from sampling.chat import Chat, dated
+from sampling.chat.tokens import Chat, dated
 from sampling.episode import Source
 from sampling.settings import Sampling, Template
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from envs.runtime.blame import printable
+from envs.runtime.user_code import printable
 from envs.tools import FAULTS
 from experiments.events import Events
 from rl.run.metrics import kind, measure_of

@@ -18,16 +18,16 @@ from experiments import cli, runs, summary
 from experiments.config import to_settings
 from experiments.reward_plot import draw_quality
 from experiments.stored_config import contrast, differences, settled, to_json
-from rl.learned import fitting
-from rl.learned.calibration import quality
-from rl.learned.critic import start_critic
-from rl.learned.examples import Source, read_examples, split_by_task
-from rl.learned.scorer import FOLDER, PLAN, save_scorer
+from rl.critic import start_critic
 from rl.policy import Policy, load_policy
+from rl.reward_model import fitting
+from rl.reward_model.calibration import quality
+from rl.reward_model.examples import Source, read_examples, split_by_task
+from rl.reward_model.scorer import FOLDER, PLAN, save_scorer
 from rl.run import base, hosts
+from rl.run.checkpoint_layout import critic_from_parts, critic_parts
 from rl.run.checkpoints import Checkpoints, saved_steps
 from rl.run.migration import migrated
-from rl.run.parts import critic_from_parts, critic_parts
 from rl.run.weights import with_weights_of
 from rl.run.workdir import FORMAT, Writer, check_format, load_metrics, locate, replace
 from rl.settings import Settings

@@ -17,7 +17,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from envs.protocol import EARLIER, Suite
-from envs.runtime.blame import explain
+from envs.runtime.user_code import explain
 from experiments import devices, generation, own_code, rate_changes
 from experiments.cli import use_compilation_cache
 from experiments.config import to_settings
@@ -25,8 +25,8 @@ from experiments.progress import Progress
 from experiments.report import write_report
 from experiments.stored_config import contrast, differences, settled, to_json
 from experiments.trackers import Trackers
-from rl.learned.scorer import PLAN
 from rl.policy import Policy, load_policy
+from rl.reward_model.scorer import PLAN
 from rl.run import base, checkpoints, hosts, loop
 from rl.run.migration import kept_defaults
 from rl.run.weights import with_weights_of
@@ -35,8 +35,8 @@ from rl.settings import SCRATCH, Model, Settings
 from rl.start import start
 from rl.state import State
 from rl.trainer import Trainer
+from sampling.decoding.scheduler import Interrupted
 from sampling.episode import Episode
-from sampling.scheduler import Interrupted
 
 __all__ = ["load", "train"]
 

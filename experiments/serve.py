@@ -18,14 +18,14 @@ from envs.api.server import Server
 from envs.api.turns import Completion, to_completion, to_prompt
 from envs.formats import Format, Tagged, Terse
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Refused, Reply, Step, Task
-from envs.runtime.blame import explain, printable
+from envs.runtime.user_code import explain, printable
 from experiments import cli, runs
 from experiments.config import to_settings
 from rl.policy import Policy, play
 from rl.run.checkpoints import checksum
 from rl.settings import Settings
 from rl.start import load_suite
-from sampling.distribution import Distribution
+from sampling.decoding.distribution import Distribution
 from sampling.episode import Episode
 from sampling.settings import Request
 

@@ -18,7 +18,7 @@ from rl.credit.presets import resolve
 from rl.defaults import compute_type
 from rl.run.migration import DEFAULTS, kept_defaults, with_keys
 from rl.settings import AUTO, Settings
-from sampling.prefixes import common_prefix
+from sampling.decoding.kv_cache import common_prefix
 
 FREE = (
     *("steps", "mesh.", "checkpoint.", "log.", "packing.", "model.remat", "model.attention", "model.revision"),

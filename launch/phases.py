@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from launch import hlo
 from models.chips import GIB
 from models.programs import Traces, compile_all
-from rl.learned.critic import CRITIC_GIVEN
+from rl.critic import CRITIC_GIVEN
 from rl.learner import Learner
 from rl.settings import Settings
 from rl.update.body import Body
@@ -23,7 +23,7 @@ from rl.update.network import abstract_network, trace_head, trace_loss
 from rl.update.optimizer import make_optimizer
 from rl.update.passes import layers_of
 from rl.update.scanned import Scanned
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 
 
 @dataclass(frozen=True)

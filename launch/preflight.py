@@ -21,12 +21,12 @@ from models.backend import JOBS
 from models.chips import CHIPS, GIB, Chip
 from rl.defaults import within_positions
 from rl.kernels import candidates
-from rl.learned.scorer import FOLDER, entries, scorer_body
 from rl.policy import make_body, open_model
+from rl.reward_model.scorer import FOLDER, entries, scorer_body
 from rl.run.workdir import locate
 from rl.settings import SCRATCH, Model, RewardModel, Settings
 from rl.update.body import Body
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 
 ATTENDING = {"update": "layer", "prefill": "prefill", "decode": "decode"}
 """How the names begin of the programs that hold each job's attention."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from models.chips import Chip
 from rl.settings import Settings
 from rl.update.body import Body
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 
 METHOD = (
     "Every episode uses all its turns and fills sampling.max_context, and its group shares the prompt. Each phase "

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from subprocess import SubprocessError
 
-from envs.runtime.blame import is_users
+from envs.runtime.user_code import is_users
 from experiments import cli
 from experiments.config import to_settings
 from launch.pod import ARCHIVE, RETRY_STATUS, UNREACHABLE, VARIABLES, Job, Pod

@@ -13,12 +13,12 @@ from models.transformer import Params
 from rl.policy import Policy
 from rl.update import passes
 from rl.update.body import Body
-from rl.update.descent import policy_sequences, split, token_counts
+from rl.update.fit import policy_sequences, split, token_counts
 from rl.update.network import Network
 from rl.update.packing import Scored
-from sampling.chat import Chat
+from sampling.chat.tokens import Chat
+from sampling.decoding.kv_cache import common_prefix
 from sampling.episode import Episode, Source
-from sampling.prefixes import common_prefix
 
 __all__ = ["answer_logp", "teacher"]
 

@@ -7,7 +7,7 @@ import numpy as np
 from envs.protocol import Suite
 from rl.groups import by_group
 from rl.policy import Policy, play
-from rl.success import check_measured, success_of, with_success
+from rl.stages.success import check_measured, success_of, with_success
 from sampling.settings import Request
 
 __all__ = ["calibrate"]

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from envs.protocol import Suite
-from rl.blame import with_blame
-from rl.learned.paying import with_learned_rewards
-from rl.learned.scorer import Scorer
+from models.stopwatch import Spent
+from rl.reward_model.scorer import Scorer
 from rl.run.alarms import Once, broken_tools, failures
 from rl.run.metrics import Metrics, pass_at_k, summarise
 from rl.settings import Settings
-from rl.success import check_measured, with_success
-from sampling.distribution import Distribution
+from rl.stages.failures import with_blame
+from rl.stages.reward_models import with_learned_rewards
+from rl.stages.success import check_measured, with_success
+from sampling.decoding.distribution import Distribution
 from sampling.episode import Episode
 from sampling.settings import Request
-from sampling.stopwatch import Spent
 
 Sample = Callable[[Sequence[Request], Distribution], tuple[list[Episode], Spent]]
 

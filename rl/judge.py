@@ -16,8 +16,8 @@ from models.backend import backend_of
 from models.huggingface import load_params, open_files
 from models.sharding import make_mesh
 from models.transformer import Transformer
-from sampling.chat import Chat
-from sampling.layout import Layout
+from sampling.chat.tokens import Chat
+from sampling.decoding.layout import Layout
 from sampling.sampler import Sampler
 from sampling.settings import Request, Sampling, Template
 

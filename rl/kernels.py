@@ -14,7 +14,7 @@ from models.backend import JOBS, XLA, Backend, kernel_module
 from rl.run import hosts
 from rl.settings import AUTO
 from rl.update.body import Body
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 
 
 def candidates(backend: Backend, job: str, attention: str) -> list[str]:

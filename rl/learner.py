@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from models.sharding import abstract, shardings
+from models.stopwatch import Spent, Stopwatch, added
 from models.transformer import Params
+from rl.critic import start_critic, update_critic, with_critic_values
 from rl.groups import Assign, largest_shape, target_assigner
-from rl.learned.critic import start_critic, update_critic, with_critic_values
-from rl.overlap import spare_groups
 from rl.policy import Policy
 from rl.run.metrics import Metrics
 from rl.seats import by_learner, for_each_player, with_snapshots
 from rl.settings import Loss, Settings
+from rl.sources.stale import spare_groups
 from rl.state import Critic, Player, State, as_player, with_player
 from rl.update import schedule
 from rl.update.body import Body
@@ -26,10 +27,9 @@ from rl.update.heads import TokenHead, ValueHead
 from rl.update.losses import PolicyLoss
 from rl.update.network import abstract_network
 from rl.update.optimizer import Optimizer, make_optimizer
-from rl.update.policy_step import measure_policy, update_policy
+from rl.update.policy import measure_policy, update_policy
 from sampling.episode import Episode
 from sampling.settings import SHARED
-from sampling.stopwatch import Spent, Stopwatch, added
 
 STALE_CAP = 2.0
 

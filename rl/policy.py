@@ -16,24 +16,24 @@ from models.architecture import read_architecture
 from models.backend import backend_of
 from models.huggingface import ModelFiles, load_params, open_files, scratch_files
 from models.sharding import make_mesh, shardings
+from models.stopwatch import Spent
 from models.transformer import Params, Transformer
-from rl.blame import with_blame
 from rl.defaults import compute_type, make_packer, within_positions
 from rl.kernels import checked_body, checked_layout
 from rl.run import hosts
 from rl.settings import SCRATCH, Model, Settings
+from rl.stages.failures import with_blame
 from rl.update import passes
 from rl.update.body import Body
-from rl.update.descent import policy_sequences, split, token_counts
+from rl.update.fit import policy_sequences, split, token_counts
 from rl.update.heads import TokenHead
 from rl.update.network import Network
-from sampling.chat import Chat
-from sampling.distribution import Distribution
+from sampling.chat.tokens import Chat
+from sampling.decoding.distribution import Distribution
+from sampling.decoding.layout import Layout
 from sampling.episode import Episode
-from sampling.layout import Layout
 from sampling.sampler import Sampler
 from sampling.settings import Forks, Request, Seats
-from sampling.stopwatch import Spent
 
 
 @jax.tree_util.register_dataclass

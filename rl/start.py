@@ -14,9 +14,9 @@ from rl.credit.group import MissingAnnotation
 from rl.credit.presets import resolve
 from rl.credit.turns import by_siblings
 from rl.defaults import within_positions
-from rl.learned.scorer import load_scorers
 from rl.learner import Learner
 from rl.policy import Policy, load_policy
+from rl.reward_model.scorer import load_scorers
 from rl.run.weights import with_weights_of
 from rl.run.workdir import load_config
 from rl.settings import Settings
@@ -25,8 +25,8 @@ from rl.trainer import Trainer
 from rl.update.losses import check_loss
 from rl.update.optimizer import Transformed
 from rl.update.schedule import check_schedule
+from sampling.playing.game_runner import first_rollout
 from sampling.settings import Request
-from sampling.table import first_rollout
 
 _log = logging.getLogger(__name__)
 

@@ -8,31 +8,31 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from envs.protocol import Refused, Suite
-from rl.blame import with_blame
+from models.stopwatch import Spent, Stopwatch, added
 from rl.credit.presets import resolve
 from rl.credit.values import is_plain_gae
+from rl.critic import whitened
 from rl.defaults import compute_type
 from rl.evaluation import evaluate
-from rl.group_rewards import with_group_rewards
 from rl.groups import assigner, largest_shape, with_values
-from rl.learned.critic import whitened
-from rl.learned.paying import with_learned_rewards
-from rl.learned.scorer import Scorer
 from rl.learner import Learner
-from rl.order import batch_places
-from rl.overlap import Overlap, lag_metrics
 from rl.policy import Policy, play
+from rl.reward_model.scorer import Scorer
 from rl.run import hosts
 from rl.run.alarms import Once, failures
 from rl.run.metrics import LARGE_GAP, Metrics, largest_gap, spending, summarise
 from rl.seats import for_each_player, within_seats
 from rl.settings import Settings
+from rl.sources.order import batch_places
+from rl.sources.stale import Overlap, lag_metrics
+from rl.stages.failures import with_blame
+from rl.stages.group_rewards import with_group_rewards
+from rl.stages.reward_models import with_learned_rewards
+from rl.stages.success import with_success
 from rl.state import State
-from rl.success import with_success
 from rl.warmup.steps import warm_up
 from sampling.episode import Episode
 from sampling.settings import Request
-from sampling.stopwatch import Spent, Stopwatch, added
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from envs.masking import masked_error
 from envs.protocol import Call, End, Outcome, Reply, Rewards, Step, Task, Transcript, Turn, Whose
-from envs.runtime.blame import LONGEST, printable
+from envs.runtime.user_code import LONGEST, printable
 from sampling.settings import Request
 
 BLAME = "policy_fault"

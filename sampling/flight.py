@@ -4,17 +4,17 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from models.stopwatch import Spent, Stopwatch
 from models.transformer import Params
-from sampling.distribution import Distribution
+from sampling.decoding.distribution import Distribution
+from sampling.decoding.host_memory import release_memory
+from sampling.decoding.layout import Layout
+from sampling.decoding.lockstep import Goal, Lockstep
+from sampling.decoding.replica import Replica
+from sampling.decoding.scheduler import Scheduler
 from sampling.episode import Episode
-from sampling.layout import Layout
-from sampling.lockstep import Goal, Lockstep
-from sampling.memory import release_memory
-from sampling.replica import Replica
-from sampling.scheduler import Scheduler
+from sampling.playing.game_runner import first_rollout
 from sampling.settings import Request
-from sampling.stopwatch import Spent, Stopwatch
-from sampling.table import first_rollout
 
 if TYPE_CHECKING:
     from sampling.sampler import Sampler

@@ -8,15 +8,15 @@ from typing import Any
 
 import jax
 
+from models.stopwatch import Spent
 from models.transformer import Params
-from sampling.chat import Chat
-from sampling.distribution import Distribution
+from sampling.chat.tokens import Chat
+from sampling.decoding.distribution import Distribution
+from sampling.decoding.layout import Layout
+from sampling.decoding.stops import stop_table
 from sampling.episode import Episode
 from sampling.flight import Flight
-from sampling.layout import Layout
 from sampling.settings import SHARED, Request, Sampling
-from sampling.stops import stop_table
-from sampling.stopwatch import Spent
 
 
 @dataclass(frozen=True)

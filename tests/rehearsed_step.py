@@ -13,7 +13,7 @@ from models.sharding import shardings
 from rl.groups import advantages
 from rl.policy import load_policy
 from rl.update import passes
-from rl.update.descent import policy_sequences
+from rl.update.fit import policy_sequences
 from rl.update.losses import policy_gradient
 from tests import tiny
 

@@ -20,7 +20,7 @@ from models.architecture import text_config
 from models.attention.kernel import Unsuited
 from models.backend import BACKENDS, JOBS, REHEARSAL
 from rl.policy import make_body
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 from tests import tiny
 
 PLATFORMS = {"cuda": "gpu", "tpu": "tpu"}

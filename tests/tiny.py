@@ -16,7 +16,7 @@ from models import lora
 from rl.policy import load_policy, play
 from rl.update import passes
 from rl.update.heads import TokenHead
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 from sampling.sampler import Sampler
 from sampling.settings import Forks, Request
 

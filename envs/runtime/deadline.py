@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from envs.runtime.coroutines import wait_for
-from envs.runtime.wrapped import identity
+from envs.runtime.identity import identity
 
 MAX_ABANDONED = 64
 """While this many calls of one function hang, further calls of it fail at once."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from experiments import cli
 from experiments.benchmark.jobs import JOBS
 from experiments.summary import markdown
-from sampling.memory import peak_bytes
+from sampling.decoding.host_memory import peak_bytes
 
 SECONDS, GIGABYTES = 600, 4
 """The caps on one job."""

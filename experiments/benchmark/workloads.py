@@ -14,15 +14,15 @@ import numpy as np
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Task
 from models.backend import backend_of
 from models.huggingface import ModelFiles
+from models.stopwatch import added
 from rl.groups import assigner, largest_shape
 from rl.learner import Learner
 from rl.policy import Policy, load_policy, play
 from rl.settings import SCRATCH, Packing, Settings
-from sampling.chat import Chat
+from sampling.chat.tokens import Chat
+from sampling.decoding.host_memory import peak_bytes
 from sampling.episode import Episode
-from sampling.memory import peak_bytes
 from sampling.settings import Forks, Request, Sampling
-from sampling.stopwatch import added
 
 
 @dataclass(frozen=True)

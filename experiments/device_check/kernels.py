@@ -10,7 +10,7 @@ from models.attention.trial import Finding, try_kernels
 from models.backend import JOBS
 from rl.kernels import sampler_cases, update_cases
 from rl.policy import make_body
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 
 
 def run(stage: Stage) -> None:

@@ -27,7 +27,7 @@ from rl import State, Trainer
 from rl.credit import Group, mt_grpo, reward_to_go
 from rl.run.workdir import locate, replace
 from sampling.episode import Episode
-from sampling.rollout import demonstrate
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
 
 TARGET = 0.9

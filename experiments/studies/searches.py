@@ -18,8 +18,8 @@ from experiments.configs import reward_model as scorer
 from experiments.configs import squad
 from experiments.reward_plot import draw_reliability, draw_roc
 from rl.credit import Group
-from rl.learned.calibration import auc, quality
-from rl.learned.examples import Source, read_examples, split_by_task
+from rl.reward_model.calibration import auc, quality
+from rl.reward_model.examples import Source, read_examples, split_by_task
 
 SEEDS = 1
 ARMS = ("reward_model", "question_overlap", "query_overlap")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from envs.runtime.blame import users_line
+from envs.runtime.user_code import users_line
 from rl.credit.group import Group, validate
 from rl.credit.levels import Credit
 from rl.credit.presets import needs_argument, resolve

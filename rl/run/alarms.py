@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from envs.protocol import Refused, Unavailable
-from envs.runtime.blame import printable
+from envs.runtime.user_code import printable
 from envs.tools import FAULTS
 from rl.run.divergence import Divergences
 from rl.run.metrics import LARGE_GAP, largest_gap

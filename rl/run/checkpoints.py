@@ -13,8 +13,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from rl.run import hosts
+from rl.run.checkpoint_layout import from_parts, to_parts
 from rl.run.faults import may_heal
-from rl.run.parts import from_parts, to_parts
 from rl.run.workdir import FORMAT, check_format
 from rl.state import State, free
 

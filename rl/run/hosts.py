@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from envs.protocol import Refused, Unavailable
+from models.stopwatch import Spent
 from rl.run.faults import may_heal
-from sampling.lockstep import Halted, from_all_hosts
-from sampling.scheduler import Interrupted
-from sampling.stopwatch import Spent
+from sampling.decoding.lockstep import Halted, from_all_hosts
+from sampling.decoding.scheduler import Interrupted
 
 T = TypeVar("T")
 

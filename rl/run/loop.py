@@ -15,8 +15,8 @@ from rl.run.metrics import Metrics, kind
 from rl.run.workdir import Writer
 from rl.state import State
 from rl.trainer import Trainer
+from sampling.decoding.scheduler import Interrupted
 from sampling.episode import Episode
-from sampling.scheduler import Interrupted
 
 
 def run(

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from envs.protocol import Call, CallError, End
+from models.stopwatch import Spent, added
 from rl.groups import by_group
-from rl.success import SUCCESS
+from rl.stages.success import SUCCESS
 from sampling.episode import Episode
-from sampling.stopwatch import Spent, added
 
 Metrics = dict[str, float]
 """Numbers by name: a line of `metrics.jsonl`."""

@@ -9,7 +9,7 @@ from models.huggingface import ModelFiles, load_params
 from models.transformer import Params
 from rl.policy import Policy
 from rl.run import base, checkpoints
-from rl.run.parts import seat_prefix
+from rl.run.checkpoint_layout import seat_prefix
 from rl.run.workdir import load_config, locate
 from rl.settings import SCRATCH, Model
 from rl.state import free

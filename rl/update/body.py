@@ -10,7 +10,7 @@ import jax
 from models import lora
 from models.sharding import abstract, shardings
 from models.transformer import Params, Transformer, abstract_params
-from rl.update import stages
+from rl.update import ops
 from rl.update.packing import Chunk, Packer
 
 
@@ -64,13 +64,13 @@ class Body:
         shape = self.packer.rows, size, self.model.architecture.width
         return abstract(self.model.mesh, shape, self.model.dtype, "rows")
 
-    def saved(self, size: int) -> stages.Saved:
+    def saved(self, size: int) -> ops.Saved:
         """The shapes of what a layer keeps, besides its input, for the backward pass of a chunk of this size."""
         if self.model.remat:
             return {}
         weights, view = abstract_params(self.model, self.model.dtype)["layers_0"], next(iter(self.views(size).values()))
         inputs = weights, self.chunk(size).tree, view, self.hidden(size), self.memory(self.model.dtype)
-        _, _, saved = jax.eval_shape(partial(stages.layer, self.model), *inputs)
+        _, _, saved = jax.eval_shape(partial(ops.layer, self.model), *inputs)
         attention = self.lying(saved.pop("attention"), "rows", "heads")
         return self.lying(saved, "rows", None, "mlp") | {"attention": attention}
 
@@ -78,9 +78,9 @@ class Body:
         """The shapes of a chunk of this size."""
         return self.lying(self.packer.empty_chunk(size), "rows")
 
-    def views(self, size: int) -> dict[bool, stages.View]:
+    def views(self, size: int) -> dict[bool, ops.View]:
         """The shapes of its views."""
-        return self.lying(jax.eval_shape(partial(stages.views, self.model), self.chunk(size)), "rows")
+        return self.lying(jax.eval_shape(partial(ops.views, self.model), self.chunk(size)), "rows")
 
     def lying(self, tree: Any, *axes: str | None) -> Any:
         """The shapes of some arrays, on the mesh along these logical axes."""

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from models.attention.tree import Memory, Tree
 from models.programs import Programs, Traces, trace, trace_squares, trace_zeros
 from models.transformer import Params, Transformer
-from rl.update import stages
+from rl.update import ops
 from rl.update.body import Body, of_layer, part
 from rl.update.network import Network
+from rl.update.ops import Hidden, Saved, View
 from rl.update.packing import Chunk
-from rl.update.stages import Hidden, Saved, View
 
 
 def _forward(
@@ -26,7 +26,7 @@ def _forward(
     x: Hidden,
     memory: Memory,
 ) -> tuple[Hidden, Memory, Saved]:
-    x, memory, saved = stages.layer(model, stages.layer_weights(model, params, base), tree, view, x, memory)
+    x, memory, saved = ops.layer(model, ops.layer_weights(model, params, base), tree, view, x, memory)
     return x, memory, saved if save else {}
 
 
@@ -40,9 +40,9 @@ def _backward(
     d_x: Hidden,
     d_memory: Memory,
 ) -> tuple[Params, Hidden, Memory]:
-    weights = stages.layer_weights(model, params, base)
-    d_weights, d_x, d_memory = stages.layer_backward(model, weights, *inputs, saved, d_x, d_memory)
-    d_params = stages.params_gradient(model, None if base is None else params, d_weights)
+    weights = ops.layer_weights(model, params, base)
+    d_weights, d_x, d_memory = ops.layer_backward(model, weights, *inputs, saved, d_x, d_memory)
+    d_params = ops.params_gradient(model, None if base is None else params, d_weights)
     return jax.tree.map(jnp.add, grads, d_params), d_x, d_memory
 
 
@@ -63,7 +63,7 @@ class Layerwise:
             chunk, views, x = body.chunk(size), body.views(size), body.hidden(size)
             inputs = chunk.tree, next(iter(views.values())), x, memory
             saved = body.saved(size) if learning else {}
-            programs[f"embed {size}"] = trace(partial(stages.embed, model), (*tables, chunk), (x, views))
+            programs[f"embed {size}"] = trace(partial(ops.embed, model), (*tables, chunk), (x, views))
             layer = partial(_forward, model, bool(saved))
             programs[f"layer {size}"] = trace(layer, (*weights, *inputs), (x, memory, saved), donated="memory")
             if learning:
@@ -71,7 +71,7 @@ class Layerwise:
                 programs[f"layer backward {size}"] = trace(
                     partial(_backward, model), (*weights, inputs, saved, *sums), sums, ("grads", "d_x", "d_memory")
                 )
-                embed = partial(stages.embed_backward, model)
+                embed = partial(ops.embed_backward, model)
                 programs[f"embed backward {size}"] = trace(embed, (tables[0], chunk, x), tables[0], donated="grads")
         return programs
 

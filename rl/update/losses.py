@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from rl.settings import Loss
 from rl.update.heads import Outputs
-from rl.update.stages import Given
+from rl.update.ops import Given
 
 PerToken = Float[Array, "..."]
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from models.programs import Traces, trace, trace_squares, trace_zeros
 from models.sharding import abstract
 from models.transformer import Params
-from rl.update import stages
+from rl.update import ops
 from rl.update.body import Body, part
 from rl.update.heads import Head, ValueHead
 
@@ -44,11 +44,11 @@ def trace_head(body: Body, head: Head) -> Traces:
     top = abstract_network(body, head).top()
     picks = body.lying(body.packer.empty_picks(), "rows")
     everywhere = abstract(body.model.mesh, (), jnp.float32)
-    forward = partial(stages.head_result, body.model, head)
+    forward = partial(ops.head_result, body.model, head)
     return {f"head {size}": trace(forward, (*top, body.hidden(size), picks), everywhere) for size in body.packer.sizes}
 
 
-def trace_loss(body: Body, head: Head, loss: stages.TokenLoss, given: Sequence[str]) -> Traces:
+def trace_loss(body: Body, head: Head, loss: ops.TokenLoss, given: Sequence[str]) -> Traces:
     """The programs that give the gradient of a loss down to the last layer. `given` names what the loss is told."""
     network = abstract_network(body, head)
     top, top_base = network.top()
@@ -63,7 +63,7 @@ def trace_loss(body: Body, head: Head, loss: stages.TokenLoss, given: Sequence[s
         x = body.hidden(size)
         programs[f"empty d_x {size}"] = trace_zeros(x)
         programs[f"head backward {size}"] = trace(
-            partial(stages.head_backward, body.model, head, loss),
+            partial(ops.head_backward, body.model, head, loss),
             (top, top_base, x, picks, columns, top, x),
             (top, x, everywhere, everywhere),
             donated=("grads", "d_x"),

@@ -18,7 +18,7 @@ from jaxtyping import Array, Int
 from models.attention.kernel import NOWHERE
 from models.attention.tree import Tree
 from models.backend import Backend
-from sampling.prefixes import common_prefix
+from sampling.decoding.kv_cache import common_prefix
 
 REPEATS = 4
 """A call of the head has room for this many entries for each prediction. Equal episodes make equal predictions."""

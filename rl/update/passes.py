@@ -12,15 +12,15 @@ import numpy as np
 
 from models.attention.kernel import NOWHERE
 from models.sharding import sharding
+from models.stopwatch import Spent, Stopwatch
 from models.transformer import Params
 from rl.update.body import Body, part
 from rl.update.layerwise import Layerwise
 from rl.update.network import Network, trace_head, trace_loss
+from rl.update.ops import Given, TokenLoss
 from rl.update.packing import Chunk, Scored
 from rl.update.scanned import Scanned
-from rl.update.stages import Given, TokenLoss
-from sampling.memory import reusing_memory
-from sampling.stopwatch import Spent, Stopwatch
+from sampling.decoding.host_memory import reusing_memory
 
 
 class Gradient(NamedTuple):

@@ -16,11 +16,11 @@ from models.attention.tree import Memory
 from models.programs import Programs, Traces, trace, trace_squares, trace_zeros
 from models.sharding import gathered, shardings, shards, stacked
 from models.transformer import Params, Transformer, abstract_params
-from rl.update import stages
+from rl.update import ops
 from rl.update.body import Body, of_layer, part
 from rl.update.network import Network
+from rl.update.ops import Hidden, Saved
 from rl.update.packing import Chunk
-from rl.update.stages import Hidden, Saved
 
 Carry = TypeVar("Carry")
 Tape = tuple[Hidden, Saved]
@@ -50,7 +50,7 @@ def _set(stack: Any, index: Array, layer: Any) -> Any:
 
 
 def _load(model: Transformer, stack: Stack, index: Array, params: Params, base: Params | None) -> Stack:
-    return _set(stack, index, Stack(stages.layer_weights(model, params, base), None if base is None else params))
+    return _set(stack, index, Stack(ops.layer_weights(model, params, base), None if base is None else params))
 
 
 def _loop(
@@ -78,12 +78,12 @@ def _forward(
     model: Transformer, tables: tuple, weights: Params, chunk: Chunk, memory: Memory, tape: Tape | None
 ) -> tuple[Hidden, Memory, Tape | None]:
     params, base = tables
-    x, views = stages.embed(model, params, base, chunk)
+    x, views = ops.embed(model, params, base, chunk)
 
     def layer(index: Array, own: Params, carry: tuple) -> tuple:
         x, memory, tape = carry
         view = model.of_layer(views, index)
-        y, written, saved = stages.layer(model, own, chunk.tree, view, x, _get(memory, index))
+        y, written, saved = ops.layer(model, own, chunk.tree, view, x, _get(memory, index))
         if tape is not None:
             tape = _set(tape, index, (x, {} if model.remat else saved))
         return y, _set(memory, index, written), tape
@@ -94,18 +94,18 @@ def _forward(
 def _backward(
     model: Transformer, stack: Stack, chunk: Chunk, memory: Memory, tape: Tape, d_x: Hidden, sums: Sums, d_table: Params
 ) -> tuple[Sums, Params]:
-    views = stages.views(model, chunk)
+    views = ops.views(model, chunk)
 
     def layer(index: Array, own: Params, carry: tuple[Hidden, Sums]) -> tuple[Hidden, Sums]:
         d_x, sums = carry
         (x, saved), (grads, d_memory) = _get(tape, index), _get(sums, index)
         inputs = chunk.tree, model.of_layer(views, index), x, _get(memory, index)
-        d_weights, d_x, d_memory = stages.layer_backward(model, own, *inputs, saved, d_x, d_memory)
-        d_params = stages.params_gradient(model, _get(stack.adapters, index), d_weights)
+        d_weights, d_x, d_memory = ops.layer_backward(model, own, *inputs, saved, d_x, d_memory)
+        d_params = ops.params_gradient(model, _get(stack.adapters, index), d_weights)
         return d_x, _set(sums, index, Sums(jax.tree.map(jnp.add, grads, d_params), d_memory))
 
     d_x, sums = _loop(model, stack.weights, jnp.arange(model.architecture.layers)[::-1], layer, (d_x, sums))
-    return sums, stages.embed_backward(model, d_table, chunk, d_x)
+    return sums, ops.embed_backward(model, d_table, chunk, d_x)
 
 
 class Scanned:

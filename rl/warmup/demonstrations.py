@@ -8,11 +8,11 @@ from typing import Any
 
 from envs.protocol import Call, Suite, Task
 from envs.tools import FAULTS
-from sampling.chat import Chat
+from sampling.chat.tokens import Chat
 from sampling.episode import Episode
-from sampling.rollout import demonstrate
+from sampling.playing.game_runner import demonstrate_game
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling, Seats
-from sampling.table import demonstrate_game
 
 _log = logging.getLogger(__name__)
 

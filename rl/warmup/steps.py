@@ -8,23 +8,23 @@ from random import Random
 import numpy as np
 
 from envs.protocol import Suite
+from models.stopwatch import Stopwatch
 from rl.learner import Learner
-from rl.order import batch_places
 from rl.run import hosts
 from rl.run.metrics import Metrics, spending
 from rl.run.workdir import locate
 from rl.settings import Settings
+from rl.sources.order import batch_places
 from rl.state import State, free
-from rl.update.descent import descend, policy_sequences
+from rl.update.fit import descend, policy_sequences
 from rl.update.heads import TokenHead
 from rl.update.losses import cross_entropy
 from rl.update.optimizer import make_optimizer
 from rl.update.packing import Scored
 from rl.warmup.demonstrations import play_demonstrations
 from rl.warmup.stored import best_episodes, file_chats
-from sampling.chat import Chat
-from sampling.scheduler import Interrupted
-from sampling.stopwatch import Stopwatch
+from sampling.chat.tokens import Chat
+from sampling.decoding.scheduler import Interrupted
 
 Batches = Callable[[int], list[Scored]]
 """The sequences of each step."""

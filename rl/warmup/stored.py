@@ -13,11 +13,11 @@ from envs.chat.spelling import uses_tools
 from envs.data.chats import read_chats
 from rl.run.workdir import episode_files, load_config, load_episodes
 from rl.settings import Settings
-from rl.update.descent import policy_sequences
+from rl.update.fit import policy_sequences
 from rl.update.packing import Scored
-from sampling.chat import Chat, cannot_fit
+from sampling.chat.examples import written_segments
+from sampling.chat.tokens import Chat, cannot_fit
 from sampling.episode import Episode
-from sampling.written import written_segments
 
 _log = logging.getLogger(__name__)
 

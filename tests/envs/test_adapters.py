@@ -25,8 +25,8 @@ from experiments.config import load_config, to_settings
 from models.scratch import scratch_tokenizer
 from rl import load_metrics
 from rl.start import load_suite
-from sampling.chat import Chat
-from sampling.rollout import demonstrate
+from sampling.chat.tokens import Chat
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling
 
 ROOT = Path(__file__).parents[2]

@@ -25,10 +25,10 @@ from envs.rewards import evidence_found, exact_match
 from experiments import runs
 from rl.policy import play
 from sampling import Source
-from sampling.rollout import demonstrate
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling
 from tests import tiny
-from tests.sampling.test_chat import LLAMA_CALL, QWEN_CALL, chat
+from tests.sampling.chat.test_tokens import LLAMA_CALL, QWEN_CALL, chat
 from tests.servers import serving
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
@@ -424,7 +424,7 @@ def test_a_demand_reaches_the_policy_and_a_reply_that_misses_it_is_the_policys_f
 
 
 def test_async_agents_share_a_semaphore_and_each_episodes_model_has_its_own_name(monkeypatch):
-    monkeypatch.setattr("sampling.scheduler.PATIENCE", 0.5, raising=False)
+    monkeypatch.setattr("sampling.decoding.scheduler.PATIENCE", 0.5, raising=False)
     two_at_once = asyncio.Semaphore(2)
 
     async def agent(task, endpoint):

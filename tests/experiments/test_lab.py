@@ -9,8 +9,8 @@ import pytest
 from experiments.configs import lab
 from models.scratch import scratch_tokenizer
 from rl import load_episodes, load_metrics
-from sampling.chat import Chat
-from sampling.rollout import demonstrate
+from sampling.chat.tokens import Chat
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling, Template
 
 OUTSIDE = """

@@ -16,7 +16,7 @@ from experiments.report import write_report
 from experiments.stored_config import to_json
 from rl.run.workdir import Writer, locate
 from rl.settings import Settings
-from sampling.scheduler import Interrupted
+from sampling.decoding.scheduler import Interrupted
 from tests.experiments.test_viewer import GROUP, episode
 
 

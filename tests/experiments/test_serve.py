@@ -21,8 +21,8 @@ from envs.protocol import Refused, Reply, Unavailable
 from envs.rewards import evidence_found, exact_match
 from experiments import evaluate, runs, serve
 from experiments.config import load_config
-from sampling.distribution import Distribution
-from sampling.remote import Remote
+from sampling.decoding.distribution import Distribution
+from sampling.remote.sampler import Remote
 from sampling.settings import Request, Sampling, Template
 from tests import tiny
 from tests.envs.test_agent_env import CALL, HELLO, calling

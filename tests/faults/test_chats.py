@@ -17,11 +17,11 @@ from envs.search import Index
 from envs.tasks import load_tasks
 from experiments import runs
 from experiments.config import load_config, to_settings
-from sampling.chat import Chat
-from sampling.rollout import demonstrate
+from sampling.chat.tokens import Chat
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling, Template
 from tests import tiny
-from tests.sampling.test_chat import chat
+from tests.sampling.chat.test_tokens import chat
 
 TEMPLATE = (
     "{{ opening }}{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"

@@ -24,10 +24,10 @@ from experiments.config import to_settings
 from experiments.stored_config import to_json
 from models.scratch import scratch_tokenizer
 from rl.run.metrics import pass_at_k, summarise
-from rl.success import with_success
+from rl.stages.success import with_success
 from rl.update.losses import PolicyLoss
-from sampling.chat import Chat
-from sampling.rollout import demonstrate
+from sampling.chat.tokens import Chat
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling
 from tests import tiny
 from tests.rl.test_groups import episode

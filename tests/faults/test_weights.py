@@ -17,7 +17,7 @@ import transformers
 import rl
 from models import huggingface
 from tests.models.test_huggingface import CONFIGS, load, ours, write
-from tests.rl.test_loop import assert_same_run, copy, train, unbroken  # noqa: F401
+from tests.rl.run.test_loop import assert_same_run, copy, train, unbroken  # noqa: F401
 
 READ = """
 import json, sys, torch, transformers

@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from launch import local
-from rl.learned.paying import with_learned_rewards
-from rl.learned.scorer import load_scorers
+from rl.reward_model.scorer import load_scorers
 from rl.run.workdir import load_episodes, load_metrics
+from rl.stages.reward_models import with_learned_rewards
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]

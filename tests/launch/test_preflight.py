@@ -21,7 +21,7 @@ from rl.policy import load_policy, open_model
 from rl.settings import Settings
 from rl.update.layerwise import Layerwise
 from rl.update.scanned import Scanned
-from sampling.lockstep import Lockstep
+from sampling.decoding.lockstep import Lockstep
 from tests import tiny
 
 QWEN_32B = {

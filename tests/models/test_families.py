@@ -20,9 +20,9 @@ from models.scratch import scratch_tokenizer
 from rl.policy import load_policy
 from rl.run.weights import trained_weights
 from rl.update import passes
-from rl.update.descent import policy_sequences
+from rl.update.fit import policy_sequences
 from rl.update.losses import cross_entropy
-from sampling.rollout import demonstrate
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
 from tests import tiny
 from tests.models.test_huggingface import load, ours, theirs, write

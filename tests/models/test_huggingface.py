@@ -14,7 +14,7 @@ from models.backend import BACKENDS
 from models.scratch import scratch_tokenizer
 from models.sharding import make_mesh
 from models.transformer import Transformer, abstract_params
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 from sampling.settings import Sampling
 from tests.tiny import GEMMA3_4B, QWEN3_30B, plain_logits
 

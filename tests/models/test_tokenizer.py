@@ -9,7 +9,7 @@ import sentencepiece
 
 from models import huggingface
 from models.scratch import scratch_tokenizer
-from sampling.chat import Chat
+from sampling.chat.tokens import Chat
 from tests import tiny
 from tests.models.test_families import TEMPLATES
 from tests.models.test_huggingface import CONFIGS

@@ -15,7 +15,7 @@ from experiments import runs
 from experiments.config import load_config
 from experiments.viewer import view
 from models import lora
-from rl.learned.critic import whitened
+from rl.critic import whitened
 from rl.learner import Learner
 from rl.policy import load_policy
 from rl.settings import Batch, Critic, Optimizer

@@ -12,7 +12,7 @@ from experiments.stored_config import differences, settled, to_json
 from models.backend import REHEARSAL
 from rl.policy import make_body
 from rl.run.workdir import Writer, locate
-from sampling.layout import Layout
+from sampling.decoding.layout import Layout
 from tests import tiny
 
 

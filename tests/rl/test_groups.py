@@ -7,10 +7,10 @@ import pytest
 import rl
 from envs import Call, Reply, Task
 from rl.credit import dr_grpo, token_discount
-from rl.group_rewards import with_group_rewards
 from rl.groups import to_group
 from rl.run.alarms import Alarms
 from rl.run.metrics import pass_at_k, summarise
+from rl.stages.group_rewards import with_group_rewards
 from sampling import Episode, Segment
 from sampling.episode import ScoredTurn
 

@@ -11,7 +11,7 @@ from rl import annotate
 from rl.annotate import answer_logp, teacher
 from rl.groups import advantages
 from rl.policy import load_policy
-from sampling.rollout import demonstrate
+from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
 from tests.rl.audit.paths import SETTINGS, TASKS, Paths, resized
 

@@ -18,11 +18,11 @@ from experiments import runs
 from experiments.configs import lab
 from models.huggingface import export
 from models.programs import compiled
+from models.stopwatch import added
 from rl import load_episodes, load_metrics
 from rl.judge import local_judge
 from rl.update.packing import Scored
 from sampling.sampler import Sampler
-from sampling.stopwatch import added
 from tests import tiny
 
 

@@ -9,9 +9,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from rl.audit import audit
+from rl.audit.signal import signal, sketch
 from rl.credit import reward_to_go
 from rl.groups import advantages, by_group
-from rl.signal import signal, sketch
 from tests import tiny
 from tests.rl.audit.paths import MOVES, SETTINGS, TASKS, TURNS, Paths, path_of, pay, shown
 

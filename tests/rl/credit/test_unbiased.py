@@ -17,7 +17,7 @@ from rl import credit
 from rl.credit import PRESETS, Credit, Group, center, discount
 from rl.credit.presets import resolve
 from rl.settings import Loss, Settings
-from rl.update.policy_step import token_weights
+from rl.update.policy import token_weights
 
 STOP, GO = (0,), [(1, 0), (1, 1)]
 EPISODES = [(STOP,), *itertools.product(GO, [STOP, *GO])]

@@ -1,1 +1,0 @@
-"""What is learned beside the policy."""

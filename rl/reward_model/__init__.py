@@ -1,0 +1,1 @@
+"""Learns a reward from rated chats or stored episodes, and loads the result."""

@@ -1,0 +1,57 @@
+"""How a reward model reads an episode: as the question, the replies and the results of their calls.
+
+It is shown neither the accepted answers nor the environment's system prompt, and a turn's chat ends with that turn.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from envs.protocol import EARLIER, Message
+from rl.update.packing import Scored
+from sampling.chat.tokens import Chat
+from sampling.episode import Episode
+
+
+def turn_chats(episode: Episode) -> list[list[Message]]:
+    """The chat up to the end of each turn."""
+    messages = [*episode.task.info.get(EARLIER, ()), {"role": "user", "content": episode.task.question}]
+    chats = []
+    for turn in episode.turns:
+        if messages[-1]["role"] == "assistant":  # Some templates refuse two replies in a row.
+            messages.append({"role": "user", "content": ""})
+        messages.append({"role": "assistant", "content": turn.reply.text})
+        if turn.calls:
+            messages.append({"role": "user", "content": "\n".join(call.result for call in turn.calls)})
+        chats.append(list(messages))
+    return chats
+
+
+def is_unread(episode: Episode, turn: int) -> bool:
+    """Whether a turn made calls whose results the policy never saw, since the episode was out of turns or context."""
+    is_last = turn == len(episode.turns) - 1
+    return is_last and episode.end in ("turns", "context") and bool(episode.turns[turn].calls)
+
+
+def scored_at_ends(chat: Chat, pad: int | None, chats: Sequence[Sequence[Message]]) -> list[Scored]:
+    """Sequences that are scored once for each chat, in order. A chat that continues the one before shares its sequence.
+
+    As in transformers, the score is read at the last token that is not `pad`.
+    """
+    runs: list[tuple[list[int], list[int]]] = []
+    for messages in chats:
+        tokens = chat.closed(messages)
+        while tokens[-1] == pad:
+            tokens.pop()
+        earlier, ends = runs[-1] if runs else ([], [])
+        if runs and len(earlier) < len(tokens) and tokens[: len(earlier)] == earlier:
+            runs[-1] = tokens, [*ends, len(tokens)]
+        else:
+            runs.append((tokens, [len(tokens)]))
+    # A head is read at the token before each place, so one more must follow. It is never an input.
+    return [Scored(np.array([*tokens, 0], np.int32), np.array(ends)) for tokens, ends in runs]
+
+
+def longest(sequences: Sequence[Scored]) -> int:
+    """The tokens of the longest chat."""
+    return max((int(sequence.places[-1]) for sequence in sequences), default=0)

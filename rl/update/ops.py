@@ -1,0 +1,175 @@
+"""The pieces of the model's pass over a chunk, forward and backward, as pure functions.
+
+Each takes only the weights that it reads: `params`, and with LoRA the frozen `base`. One layer's functions serve all
+layers, and `layerwise` and `scanned` are the two ways to loop over them.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from models.attention.tree import Memory, Tree, Window, depths, real_tokens, tree_attention
+from models.lora import merge
+from models.sharding import constrain, shardings
+from models.transformer import Keep, Params, Rotation, Transformer, abstract_params
+from rl.update.heads import Head, Outputs
+from rl.update.packing import Chunk, Picks
+
+Hidden = Float[Array, "B T W"]
+Saved = dict[str, Any]
+"""The results of a layer's matmuls and attention, by name. The backward pass recomputes whatever is missing."""
+Given = Mapping[str, Any]
+"""What a loss is told of each token, by name. `weight` is the token's share of the total loss, and is 0 for padding."""
+TokenLoss = Callable[[Outputs, Given], Array]
+
+
+class View(NamedTuple):
+    """What a layer knows of a chunk's positions. It is data, so that all kinds of layer share programs."""
+
+    rotation: Rotation
+    window: Window | None
+
+
+def views(model: Transformer, chunk: Chunk) -> dict[bool, View]:
+    """The view of each kind of layer that the model has, by whether it slides."""
+
+    def view(slides: bool) -> View:
+        oldest = model.oldest(chunk.position, slides)
+        window = None if oldest is None else Window(oldest, depths(chunk.tree))
+        return View(model.rotation(chunk.position, slides), window)
+
+    return {slides: view(slides) for slides in set(model.architecture.slides)}
+
+
+def embed(model: Transformer, params: Params, base: Params | None, chunk: Chunk) -> tuple[Hidden, dict[bool, View]]:
+    """The first layer's input, and the `views`."""
+    # Every device looks all the tokens up in its own shard, so the table never moves.
+    x = model.embed(merge(base, params), constrain(model.mesh, chunk.tokens))
+    x = constrain(model.mesh, x, "head rows", None, "width")
+    return x, views(model, chunk)
+
+
+def embed_backward(model: Transformer, grads: Params, chunk: Chunk, d_x: Hidden) -> Params:
+    """Adds the gradient of `embed`."""
+    d_x = constrain(model.mesh, model.scale_embedding(d_x), "head rows", None, "width")
+    tokens = constrain(model.mesh, chunk.tokens, "head rows")
+    return jax.tree.map(lambda table: table.at[tokens].add(d_x.astype(table.dtype)), grads)
+
+
+def layer_weights(model: Transformer, params: Params, base: Params | None) -> Params:
+    """The weights that a layer computes with. Each device casts its own shard, so they travel in the compute type."""
+    return _in_shards(model, jax.tree.map(lambda weight: weight.astype(model.dtype), merge(base, params)))
+
+
+def params_gradient(model: Transformer, adapters: Params | None, d_weights: Params) -> Params:
+    """From the gradient of `layer_weights` to that of what is trained: the `adapters`, or else the weights."""
+    d_weights = jax.tree.map(lambda d_weight: d_weight.astype(jnp.float32), _in_shards(model, d_weights))
+    if adapters is None:
+        return d_weights
+    _, pull = jax.vjp(partial(merge, d_weights), adapters)  # The base is only added, so any of its shape will do.
+    return pull(d_weights)[0]
+
+
+def _in_shards(model: Transformer, weights: Params) -> Params:
+    return jax.lax.with_sharding_constraint(weights, shardings(abstract_params(model)["layers_0"]))
+
+
+def _layer(
+    model: Transformer, keep: Keep, tree: Tree, view: View, weights: Params, x: Hidden, memory: Memory
+) -> tuple[Hidden, Memory]:
+    attend = partial(tree_attention, model.mesh, model.backend, tree, keep, window=view.window)
+    return model.layer(weights, x, view.rotation, attend, memory, keep, real_tokens(tree, x.shape[1]))
+
+
+def layer(
+    model: Transformer, weights: Params, tree: Tree, view: View, x: Hidden, memory: Memory
+) -> tuple[Hidden, Memory, Saved]:
+    """A layer's output, its memory with the chunk's keys and values written in, and what it could save."""
+    saved: Saved = {}
+    x, memory = _layer(model, saved.setdefault, tree, view, weights, x, memory)
+    return x, memory, saved
+
+
+def layer_backward(
+    model: Transformer,
+    weights: Params,
+    tree: Tree,
+    view: View,
+    x: Hidden,
+    memory: Memory,
+    saved: Saved,
+    d_x: Hidden,
+    d_memory: Memory,
+) -> tuple[Params, Hidden, Memory]:
+    """From the gradients of a layer's output and new memory to those of its weights, input and old memory.
+
+    So the chunk takes from `d_memory` what later chunks left for its own keys and values, and adds to it for the
+    earlier ones that it saw. That sum is in float32.
+    """
+
+    def recall(name: str, computed: Any) -> Any:
+        return _known(computed, saved[name]) if saved else computed
+
+    wide = jax.tree.map(lambda half: half.astype(jnp.float32), memory)
+    _, pull = jax.vjp(partial(_layer, model, recall, tree, view), weights, x, wide)
+    return pull((d_x, d_memory))
+
+
+@jax.custom_jvp
+def _known(computed: Any, value: Any) -> Any:
+    """`value`, with the derivative of `computed`. Nothing reads `computed`, so the compiler drops its computation."""
+    return value
+
+
+_known.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+def head_outputs(
+    model: Transformer, head: Head, params: Params, base: Params | None, x: Hidden, picks: Picks
+) -> Outputs:
+    """The head's outputs [B, E] for each entry, from the last layer's output. Adapters change nothing up here."""
+    weights = (base or {}) | params
+    hidden = model.norm(weights, jnp.take_along_axis(x, picks.origin[..., None], axis=1))
+    distinct = head(model, weights[head.weights_name(model)], constrain(model.mesh, hidden, "rows"), picks.target)
+    return {name: jnp.take_along_axis(column, picks.pick, axis=1) for name, column in distinct.items()}
+
+
+def head_result(
+    model: Transformer, head: Head, params: Params, base: Params | None, x: Hidden, picks: Picks
+) -> Float[Array, "B E"]:
+    """The one output that goes back to the host."""
+    return head_outputs(model, head, params, base, x, picks)[head.result]
+
+
+def total_loss(loss: TokenLoss, outputs: Outputs, given: Given) -> Float[Array, ""]:
+    """The weighted sum of each token's loss. Masking on both sides keeps padding out of the value and the gradient."""
+    real = given["weight"] > 0
+    outputs, given = jax.tree.map(lambda column: jnp.where(real, column, 0), (outputs, given))
+    return jnp.sum(jnp.where(real, given["weight"] * loss(outputs, given), 0))
+
+
+def head_backward(
+    model: Transformer,
+    head: Head,
+    loss: TokenLoss,
+    params: Params,
+    base: Params | None,
+    x: Hidden,
+    picks: Picks,
+    given: Given,
+    grads: Params,
+    d_x: Hidden,
+) -> tuple[Params, Hidden, Array, Float[Array, "B E"]]:
+    """Adds the gradient of the entries' loss to `grads` and `d_x`. Also returns that loss, and the head's result."""
+
+    def total(params: Params, x: Hidden) -> tuple[Array, Array]:
+        outputs = head_outputs(model, head, params, base, x, picks)
+        return total_loss(loss, outputs, given), outputs[head.result]
+
+    (value, result), gradients = jax.value_and_grad(total, (0, 1), has_aux=True)(params, x)
+    grads, d_x = jax.tree.map(jnp.add, (grads, d_x), gradients)
+    return grads, d_x, value, result

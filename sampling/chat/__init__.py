@@ -1,0 +1,1 @@
+"""Chats as tokens, by the tokenizer's own template."""

@@ -1,0 +1,235 @@
+"""Messages to tokens, by the tokenizer's own template. What a message holds never becomes a control token."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jinja2
+import tokenizers
+
+from envs.chat.messages import read_chat, read_tools
+from envs.formats import Schemas
+from envs.protocol import Message, Prompt
+from sampling.chat.dialect import QUESTION, Dialect, TemplateRefusal
+from sampling.chat.leading_space import without_word_mark
+from sampling.settings import Template
+
+# Private-use characters. They stand in for spelled-out markers, and for a reply, while a template renders.
+HIDE, REPLY = "\U000f0000", "\U000f0001"
+CUT = " [cut]"
+LONGEST_TOKEN = 128
+"""No token has more characters, which bounds how much of a long text must be read."""
+
+
+class Chat:
+    """A tokenizer and its chat template."""
+
+    def __init__(self, tokenizer: Any, end_ids: Iterable[int], template: Template = Template()) -> None:  # noqa: B008
+        if not tokenizer.chat_template:
+            raise ValueError("model.name: the tokenizer has no chat template. Name one with model.tokenizer.")
+        self.tokenizer = tokenizer
+        self._controls: dict[str, int] = tokenizer.get_added_vocab()
+        markers = [control for control in self._controls if control.strip()]  # Gemma lists runs of newlines too.
+        self._hidden = [*sorted(markers, key=len, reverse=True), HIDE, REPLY]
+        self._control = _control_pattern(tokenizer)
+        self._marker = re.compile("|".join(map(re.escape, self._hidden)))
+        self.day = datetime.date.fromisoformat(template.date) if template.date else datetime.date.today()
+        self._variables, self._guided = template.variables, template.guide
+        # Flags such as split_special_tokens miss added tokens that are not marked special.
+        description = json.loads(tokenizer.backend_tokenizer.to_str())
+        plain: dict[str, Any] = {**description, "added_tokens": [], "truncation": None, "padding": None}
+        self._opening = tokenizers.Tokenizer.from_str(json.dumps(plain))
+        """For the start of a text, which a tokenizer such as SentencePiece marks as if a space came before it."""
+        unmarked = without_word_mark(plain)
+        self._plain = self._opening if unmarked == plain else tokenizers.Tokenizer.from_str(json.dumps(unmarked))
+        self._decoder = tokenizer.backend_tokenizer
+        if unmarked["decoder"] != description["decoder"]:
+            self._decoder = tokenizers.Tokenizer.from_str(json.dumps({**description, "decoder": unmarked["decoder"]}))
+        self._marks_after_control = self._probe_mark_after_control()
+        # A template's glue comes again in every turn, and a prompt in every episode of its group.
+        self._encode_part = functools.lru_cache(256)(self._encode_between_markers)
+
+        after = self.encode(self._after_reply([QUESTION], ()))
+        self.end_id = next((token for token in after if token in self._controls.values()), -1)
+        """The token with which the template closes a reply. Llama 2's puts a space before it."""
+        if self.end_id < 0 or self.decode(after[: after.index(self.end_id)]).strip():
+            raise ValueError("model.name: the chat template must close a reply with a control token.")
+        self.end_ids = frozenset({*end_ids, self.end_id})
+        self.dialect = Dialect(self._apply_template, self.decode([self.end_id]))
+
+    def of_prompt(self, prompt: Prompt, ended: bool = False, shown: Schemas = ()) -> list[int]:
+        """A prompt's whole context, or what it adds to the reply that it `follows`.
+
+        Args:
+            ended: That reply has its own end-of-turn token.
+            shown: The tools that its context has offered.
+        """
+        if prompt.tools and (prompt.format or prompt.from_client):
+            self.dialect.check_readable(prompt.format)
+        variables, trusted = self._hide(prompt.variables), not prompt.from_client
+        if prompt.follows is None:
+            messages = (prompt if self._guided else prompt.unguided()).messages
+            text = self._apply_template(*self.prepared(messages, prompt.tools, trusted), True, variables)
+            return self.encode(text, opening=True)
+        new = [tool for tool in prompt.tools if tool not in shown]
+        messages, tools = self.prepared(prompt.messages, prompt.tools, trusted, whole=False, announced=new)
+        ids = self.encode(self._after_reply(messages, tools, variables))
+        return ids[ids.index(self.end_id) + 1 :] if ended and self.end_id in ids else ids
+
+    def prepared(
+        self,
+        messages: Sequence[Message],
+        tools: Schemas,
+        trusted: bool = True,
+        whole: bool = True,
+        announced: Schemas = (),
+    ) -> tuple[Sequence[Message], Schemas]:
+        """A `whole` chat or its further messages, as the template is given them. Every chat takes this way.
+
+        Only a `trusted` system message, which is the researcher's own text, may name markers such as `<think>`.
+        """
+        try:
+            tools = read_tools(tools, "The prompt's `tools`")
+            read: Sequence[Message] = read_chat(messages, "The prompt", tools, any_role=True)
+        except ValueError as error:
+            raise TemplateRefusal(str(error)) from None
+        read = [self._escaped(message, trusted) for message in read]
+        if announced:
+            read = self.dialect.announced(read, self._hide(read_tools(announced, "The prompt's `tools`")))
+        return self.dialect.fitted(read, self._hide(tools), whole)
+
+    def exchange(self, before: Sequence[Message], reply: Message, tools: Schemas) -> tuple[str, str]:
+        """For `encode`: the prompt of a `prepared` reply, and that reply up to its end-of-turn token."""
+        prompt = self._apply_template(before, tools, True)
+        whole = self._apply_template([*before, reply], tools, False)
+        ending = self.decode([self.end_id])
+        if reply.get("reasoning_content", "") not in whole:
+            raise ValueError("The chat template drops this reply's reasoning.")
+        if not whole.startswith(prompt) or ending not in whole[len(prompt) :]:
+            raise ValueError("The chat template does not write this reply as the policy would, after its own prompt.")
+        return prompt, whole[len(prompt) : whole.rindex(ending) + len(ending)]
+
+    def closed(self, messages: Sequence[Message]) -> list[int]:
+        """A written chat with no further reply begun, as a reward model reads it."""
+        return self.encode(self._apply_template(*self.prepared(messages, ()), False), opening=True)
+
+    def encode(self, text: str, opening: bool = False) -> list[int]:
+        """Trusted text, in which a marker is its control token. It goes on from other text, unless it is `opening`."""
+        ids = []
+        for index, part in enumerate(self._control.split(text)):
+            if index % 2:
+                ids.append(self._controls[part if part in self._controls else part.strip()])
+            elif part:
+                ids += self._encode_part(part, self._marks_after_control if index else opening)
+        return ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Any text, with no control token."""
+        return _ids(self._plain, text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some tokens, markers included."""
+        return self._decoder.decode(list(ids), skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each token completes. Part of a character completes nothing."""
+        pieces, end = [self.spellings[token] for token in ids], 0
+        if self._plain is not self._opening:
+            self._drop_word_marks(ids, pieces)
+        for start in [at for at, piece in enumerate(pieces) if piece.endswith("\ufffd")]:
+            if start >= end:
+                end, text = start + 1, pieces[start]
+                while text.endswith("\ufffd") and end < min(start + 4, len(ids)):
+                    end += 1
+                    text = self.decode(ids[start:end])
+                pieces[start:end] = [""] * (end - start - 1) + [text]
+        return pieces
+
+    def clip(self, text: str, limit: int) -> str:
+        """The text, or its first `limit` tokens and a note."""
+        ids = self.encode_plain(text[: (limit + 1) * LONGEST_TOKEN])
+        return text if len(ids) <= limit else self.decode(ids[:limit]).rstrip("\ufffd") + CUT
+
+    @functools.cached_property
+    def spellings(self) -> list[str]:
+        """The text of each id."""
+        ids = [[index] for index in range(len(self.tokenizer))]
+        return self._decoder.decode_batch(ids, skip_special_tokens=False)
+
+    def _probe_mark_after_control(self) -> bool:
+        """Whether the tokenizer treats the text after a control token as the start of a text."""
+        control = next(iter(self._controls), "")
+        return _ids(self.tokenizer.backend_tokenizer, control + "a")[1:] != self.encode_plain("a")
+
+    def _drop_word_marks(self, ids: Sequence[int], pieces: list[str]) -> None:
+        """Removes the spaces that nobody wrote."""
+        controls = set(self._controls.values()) if self._marks_after_control else set()
+        for at in range(len(ids)):
+            if at == 0 or ids[at - 1] in controls:
+                pieces[at] = pieces[at].removeprefix(" ")
+
+    def _encode_between_markers(self, part: str, marked: bool) -> list[int]:
+        text = re.sub(f"{HIDE}([0-9]+);", lambda found: self._hidden[int(found[1])], part)
+        return _ids(self._opening if marked else self._plain, text)
+
+    def _hide(self, value: Any) -> Any:
+        """Some JSON data, with no marker spelled out in any of its texts."""
+        if isinstance(value, str):
+            return self._marker.sub(lambda found: f"{HIDE}{self._hidden.index(found[0])};", value)
+        if isinstance(value, Mapping):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _escaped(self, message: Message, trusted: bool) -> Message:
+        """A reply may hold the markers that the policy writes, such as `<think>`, but none that frame a message."""
+        if trusted and message["role"] == "system":
+            return message
+        escaped = self._hide(message)
+        if message["role"] != "assistant" or HIDE not in escaped["content"]:
+            return escaped
+        content = escaped["content"]
+        for number, token in self.tokenizer.added_tokens_decoder.items():
+            if not token.special and number not in self.end_ids:
+                content = content.replace(self._hide(token.content), token.content)
+        return {**escaped, "content": content}
+
+    def _after_reply(self, messages: Sequence[Message], tools: Schemas, variables: Mapping | None = None) -> str:
+        """What the template writes between the text of one reply and the next."""
+        before = [QUESTION, {"role": "assistant", "content": REPLY}]
+        return self._apply_template([*before, *messages], tools, True, variables).partition(REPLY)[2]
+
+    def _apply_template(
+        self, messages: Sequence[Message], tools: Schemas, prompt: bool, variables: Mapping | None = None
+    ) -> str:
+        schemas = list(tools) or None
+        template = dated(self.tokenizer.get_chat_template(tools=schemas), self.day)
+        options = {**self._variables, **(variables or {}), "chat_template": template, "add_generation_prompt": prompt}
+        try:
+            return self.tokenizer.apply_chat_template(list(messages), tools=schemas, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise TemplateRefusal(f"The chat template refused the messages: {error}") from None
+
+
+def cannot_fit(messages: Sequence[Message], tools: Schemas, room: int) -> bool:
+    """Whether a chat's length alone shows that it has over `room` tokens. Encoding megabytes would take seconds."""
+    return len(json.dumps([list(messages), list(tools)], ensure_ascii=False, default=str)) > (room + 64) * LONGEST_TOKEN
+
+
+@functools.lru_cache(maxsize=8)
+def dated(template: str, day: datetime.date) -> str:
+    """A template with each reading of the clock replaced by a day. transformers lets no variable be a function."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(day.strftime(call[2])), template)
+
+
+def _ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+
+
+def _control_pattern(tokenizer: Any) -> re.Pattern:
+    """Finds control tokens, each with the white space that the tokenizer lets it swallow."""
+    added = sorted(tokenizer.added_tokens_decoder.values(), key=lambda token: len(token.content), reverse=True)
+    spaces = {True: r"\s*", False: ""}
+    return re.compile("(" + "|".join(spaces[t.lstrip] + re.escape(t.content) + spaces[t.rstrip] for t in added) + ")")

@@ -1,0 +1,1 @@
+"""The devices' side of sampling: the KV cache, its programs, and which episodes decode when."""

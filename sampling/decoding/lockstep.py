@@ -1,0 +1,177 @@
+"""The loop that drives the devices. Every host runs the same programs in the same order, over the whole mesh.
+
+In each tick a host says what its replicas need, and all run what the neediest asked for. A replica with less to do
+passes padding, so no host waits for another's tools.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+
+from models.programs import Programs
+from models.sharding import spec
+from models.stopwatch import Stopwatch
+from models.transformer import Params
+from sampling.decoding.distribution import Distribution
+from sampling.decoding.engine import Decoded
+from sampling.decoding.layout import Layout
+from sampling.decoding.replica import Replica
+from sampling.decoding.scheduler import Scheduler
+
+
+class Halted(Exception):
+    """Sampling failed on another host, which raises the cause."""
+
+
+class Needs(NamedTuple):
+    """The most that any replica needs in a tick. While rows are `pending`, the others wait to decode with them."""
+
+    failed: int = 0
+    busy: int = 0
+    copies: int = 0
+    pieces: int = 0
+    pending: int = 0
+    rows: int = 0
+    first_turns: int = 0
+
+
+class Goal(NamedTuple):
+    """A reason to stop before all is finished: `is_met` is asked of those of `groups` that are complete."""
+
+    groups: Sequence[int] = ()
+    is_met: Callable[[set[int]], bool] = lambda complete: False
+
+
+def from_all_hosts(array: np.ndarray) -> np.ndarray:
+    """Every host's array, stacked. All must call this together."""
+    try:
+        return multihost_utils.process_allgather(array)
+    except (ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ConnectionError(f"Another host has failed, so process {jax.process_index()} stops. {cause}") from None
+
+
+class Lockstep:
+    """One batch of episodes on the devices. `replicas` are this host's, by the id of their first device.
+
+    `weights` go by player. A tick runs one player's, and they change when no host had a row for them.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        programs: Programs,
+        weights: Mapping[str, Params],
+        replicas: Mapping[int, Replica],
+        scheduler: Scheduler,
+        stop_table: Callable[[Any, frozenset[str] | None], jax.Array],
+        spent: Stopwatch,
+    ) -> None:
+        self.layout, self.programs, self.weights, self.spent = layout, programs, weights, spent
+        self.replicas, self.scheduler, self.stop_table = replicas, scheduler, stop_table
+        self.devices = {device.id: device for device in layout.model.mesh.local_devices}
+        self.each_device = NamedSharding(layout.model.mesh, spec("devices"))
+        self.players = itertools.cycle(sorted(weights))
+        self.player = min(weights)
+        self.is_only_host = len(self.devices) == layout.model.mesh.size
+        self.pool = programs["empty pool"]()
+        self.stops = {number: stop_table(device, None) for number, device in self.devices.items()}
+
+    def run(self, how: Distribution, goal: Goal) -> set[int]:
+        """Ticks until every host's episodes are finished, or the goal is met. If one host raises, all do.
+
+        Returns the goal's complete groups. First turns are sampled before it stops, so that their tools can start.
+        """
+        needs, decoded = Needs(), dict[int, Decoded]()
+        while True:
+            try:
+                own = self._plan(needs, decoded)
+            except Exception:
+                self._agree(Needs(failed=1), goal)
+                raise
+            needs, complete = self._agree(own, goal)
+            if needs.failed:
+                raise Halted
+            if not needs.busy or (not needs.first_turns and goal.is_met(complete)):
+                return complete
+            self._prefill(needs)
+            decoded = self._decode(needs.rows, how) if needs.rows and not needs.pending else {}
+
+    def _plan(self, last: Needs, decoded: Mapping[int, Decoded]) -> Needs:
+        """All of a tick that can fail on one host alone."""
+        for number, out in decoded.items():
+            for rollout in self.replicas[number].record(out):
+                self.scheduler.park(self.replicas[number], rollout)
+        if not last.pending:
+            with self.spent.timing("tools"):
+                self.scheduler.gather(idle=not last.rows)
+            if not last.rows:
+                self.player = next(self.players)
+        wanted = [Needs(busy=self.scheduler.busy())]
+        for number, replica in self.replicas.items():
+            if not last.pending:
+                replica.choose(self.player)
+            replica.prepare()
+            if replica.batch:
+                self.stops[number] = self.stop_table(self.devices[number], next(iter(replica.batch)).stops)
+            work = len(replica.copies), len(replica.pieces), len(replica.pending), len(replica.batch)
+            wanted.append(Needs(0, 0, *work, any(not rollout.turns for rollout in replica.ready)))
+        return Needs(*map(max, zip(*wanted, strict=True)))
+
+    def _agree(self, own: Needs, goal: Goal) -> tuple[Needs, set[int]]:
+        """What the neediest host needs, and the goal's groups of which no host has an episode left."""
+        replicas = self.replicas.values() if goal.groups else ()
+        live = {rollout.request.group for replica in replicas for rollout in replica.unfinished()}
+        numbers = [*own, *(group in live for group in goal.groups)]
+        if not self.is_only_host:
+            numbers = from_all_hosts(np.array(numbers, np.int32)).max(0).tolist()
+        flags = zip(goal.groups, numbers[len(own) :], strict=True)
+        return Needs(*numbers[: len(own)]), {group for group, is_live in flags if not is_live}
+
+    def _prefill(self, needs: Needs) -> None:
+        if needs.copies:
+            pairs = self._inputs(Replica.page_pairs, self.layout.empty_copies())
+            with self.spent.timing("prefill"):
+                self.pool = self.programs["copy"](self.pool, pairs)
+        left, sizes = needs.pieces, self.layout.prefill_sizes
+        while left > 0:
+            size = max((size for size in sizes if size - size // 4 <= left), default=sizes[0])
+            pieces = self._inputs(lambda replica: replica.next_pieces(size), self.layout.empty_pieces(size))  # noqa: B023
+            with self.spent.timing("prefill"):
+                jax.block_until_ready(self.pool)  # The next batch was built while the device ran the last.
+                self.pool = self.programs[f"prefill {size}"](self.weights[self.player], self.pool, pieces)
+            left -= size
+
+    def _decode(self, rows: int, how: Distribution) -> dict[int, Decoded]:
+        """Decodes a chunk, and brings this host's replicas their results."""
+        size = min(size for size in self.layout.decode_sizes if size >= rows)
+        slots = self._inputs(lambda replica: replica.slots(size), self.layout.empty_slots(size))
+        stops = self._place(list(self.stops.values()))
+        with self.spent.timing("prefill"):
+            jax.block_until_ready(self.pool)
+        with self.spent.timing("decode"):
+            self.pool, out = self.programs[f"decode {size}"](self.weights[self.player], self.pool, slots, stops, how)
+            jax.block_until_ready(out)
+
+        def on(number: int) -> Decoded:
+            return jax.tree.map(lambda x: next(s.data for s in x.addressable_shards if s.device.id == number), out)
+
+        return jax.device_get({number: on(number) for number in self.replicas})
+
+    def _inputs(self, batch: Callable[[Replica], Any], padding: Any) -> Any:
+        """Each replica's `batch` on its first device, and padding on the others."""
+        batches = [batch(self.replicas[number]) if number in self.replicas else padding for number in self.devices]
+        if self.is_only_host:  # A program places host arrays itself, and does so faster.
+            return jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
+        devices = list(self.devices.values())
+        return jax.tree.map(lambda *arrays: self._place(jax.device_put([a[None] for a in arrays], devices)), *batches)
+
+    def _place(self, shards: list) -> jax.Array:
+        """The input of a program, from an array [1, ...] on each of this host's devices."""
+        shape = self.layout.model.mesh.size, *shards[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, self.each_device, shards)

@@ -1,0 +1,1 @@
+"""The host's side of sampling: episodes and games in progress, and the threads of their environments."""

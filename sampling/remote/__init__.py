@@ -1,0 +1,1 @@
+"""Evaluates a model behind another server."""

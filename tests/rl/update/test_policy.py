@@ -1,0 +1,176 @@
+"""The packed update against a plain computation of one episode at a time."""
+
+import contextlib
+import dataclasses
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from rl.learner import Learner
+from rl.policy import load_policy
+from rl.run.checkpoints import Checkpoints, restore
+from rl.run.workdir import locate
+from rl.settings import Loss
+from rl.update import passes
+from rl.update.policy import token_weights
+from sampling import Source
+from tests import tiny
+from tests.tiny import distance
+
+
+@functools.cache
+def batch():
+    """Episodes with shared prompts, one twice over with other advantages, one with none and one invalid."""
+    episodes = tiny.policy().sample(tiny.Chatter, tiny.TASKS[:3], 4, seed=0)
+    episodes += [dataclasses.replace(episodes[0], sample=4), dataclasses.replace(episodes[1], sample=5, error="lost")]
+    random = np.random.default_rng(0)
+    return episodes, [random.normal(size=len(e.policy_tokens("turn"))) * (n != 2) for n, e in enumerate(episodes)]
+
+
+def padded(episode, values):
+    (segment,) = episode.segments
+    row = np.zeros(256, np.float32)
+    row[np.flatnonzero(segment.source == Source.POLICY)] = values
+    return row[1:]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.grad, argnums=2)
+def plain_gradient(model, loss, params, start, reference, base, tokens, mask, advantage):
+    logp, old, ref = (tiny.plain_logp(model, p, base, tokens, 0.7) for p in (params, start, reference))
+    ratio = jnp.exp(logp - old)
+    if loss.kind == "gspo":
+        ratio = jax.lax.stop_gradient(jnp.exp(jnp.sum(mask * (logp - old)) / mask.sum()) / jnp.exp(logp)) * jnp.exp(
+            logp
+        )
+    gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
+    return jnp.sum(mask * (loss.kl * (jnp.exp(ref - logp) + logp - ref - 1) - gain))
+
+
+def plain(settings, params, start, reference, base):
+    episodes, advantages = (part[:-1] for part in batch())
+    lengths = np.array([len(advantage) for advantage in advantages])
+    shares = {"token": [1 / lengths.sum()] * 13, "episode": 1 / lengths / 13, "constant": [1 / 13 / 256] * 13}
+    loss, total = Loss(kind=settings.loss.kind, kl=settings.loss.kl), jax.tree.map(np.zeros_like, params)
+    for episode, advantage, share in zip(episodes, advantages, shares[settings.loss.aggregation], strict=True):
+        tokens = np.pad(episode.segments[0].tokens, (0, 256 - len(episode.segments[0].tokens)))
+        inputs = params, start, reference, base, tokens, padded(episode, 1), padded(episode, advantage)
+        total = optax.tree.add_scale(total, share, plain_gradient(tiny.policy().body.model, loss, *inputs))
+    return total
+
+
+@functools.cache
+def loaded(model, mesh, packing):
+    return load_policy(dataclasses.replace(tiny.settings(), model=model, mesh=mesh, packing=packing))
+
+
+def learn(settings, prepare=lambda state: state, advantages=None):
+    """The states before (on the host) and after an update, its metrics, and each step's weights and gradient."""
+    policy, steps = loaded(settings.model, settings.mesh, settings.packing), []
+    policy = dataclasses.replace(policy, params=jax.tree.map(jnp.copy, policy.params))
+    learner = Learner.of(settings, policy.body)
+    apply = type(learner.optimizer).apply
+
+    def spy(self, params, optimizer, grads, *rest):
+        steps.append(jax.tree.map(np.array, (params, grads)))
+        return apply(self, params, optimizer, grads, *rest)
+
+    state = prepare(learner.start(policy))
+    before = jax.tree.map(np.array, (state.policy.params, state.reference or state.policy.params, state.policy.base))
+    with mock.patch.object(type(learner.optimizer), "apply", spy):
+        state, metrics, spent = learner.update(state, batch()[0], advantages or batch()[1])
+    return before, state, metrics | spent, steps
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"packing__shared": 64, "packing__micro_batch": 512, "model__remat": True},
+        {"mesh__fsdp": 2, "mesh__data": 2},
+    ],
+    ids=["one device", "other micro-batches, remat", "four devices"],
+)
+def test_gradients_are_those_of_the_plain_computation(layout):
+    for aggregation in ("token", "episode", "constant"):
+        settings = tiny.settings(loss__aggregation=aggregation, **layout)
+        (params, reference, base), _, metrics, [(_, grads)] = learn(settings)
+        assert distance(grads, plain(settings, params, params, reference, base)) < 1e-5
+        assert metrics["logp_gap"] < 1e-5
+
+
+def moved(state):
+    params = jax.tree.map(lambda x: x + 0.02 * jnp.cos(jnp.arange(x.size)).reshape(x.shape), state.policy.params)
+    params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, state.policy.params))
+    return dataclasses.replace(state, policy=dataclasses.replace(state.policy, params=params))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"loss__kind": "gspo"},
+        pytest.param({"mesh__fsdp": 2, "mesh__tensor": 2}, marks=pytest.mark.slow),
+        pytest.param({"model__lora_rank": 4}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_later_updates_with_kl_are_those_of_the_plain_computation(changes):
+    settings = tiny.settings(optimizer__updates=2, loss__kl=0.3, **changes)
+    (start, reference, base), _, metrics, steps = learn(settings, moved)
+    assert metrics["kl"] > 1e-4
+    for params, grads in steps:
+        assert distance(grads, plain(settings, params, start, reference, base)) < 1e-5
+    assert distance(steps[1][1], steps[0][1]) > 0.1
+
+
+@pytest.mark.slow
+def test_bfloat16_gradients_are_near_those_of_float32_and_small_steps_are_not_rounded_away(tmp_path):
+    (params, *_), state, _, [(_, grads)] = learn(tiny.settings(model__dtype="bfloat16", optimizer__learning_rate=1e-5))
+    assert distance(grads, plain(tiny.settings(), params, params, params, None)) < 0.05
+    with contextlib.closing(Checkpoints(locate(tmp_path), 2)) as checkpoints:
+        checkpoints.save(state)
+    state = restore(locate(tmp_path), state)
+    np.testing.assert_allclose(np.abs(state.policy.params["norm"]["weight"] - 1), 1e-5, rtol=0.02)
+
+
+def test_the_step_is_adamw_on_the_clipped_gradient():
+    settings = tiny.settings(
+        optimizer__updates=2, optimizer__clip=0.01, optimizer__weight_decay=0.1, optimizer__ramp_steps=4
+    )
+    (params, *_), state, _, steps = learn(settings)
+    oracle = optax.chain(optax.clip_by_global_norm(0.01), optax.adamw(1e-2 / 4, 0.9, 0.99, weight_decay=0.1))
+    memory = oracle.init(params)
+    for _, grads in steps:
+        updates, memory = oracle.update(grads, memory, params)
+        params = optax.apply_updates(params, updates)
+    assert distance(state.policy.params, params) < 1e-6
+
+
+def test_one_update_without_kl_runs_no_extra_pass_and_skips_silent_episodes(monkeypatch):
+    monkeypatch.delattr(passes, "results")
+    silent = [advantage * (n < 2) for n, advantage in enumerate(batch()[1])]
+    spent = learn(tiny.settings(), advantages=silent)[2]
+    inputs = [episode.segments[0].tokens[:-1] for episode in batch()[0][:2]]
+    assert spent["tokens/trained"] == len({t[: n + 1].tobytes() for t in inputs for n in range(len(t))})
+
+
+@pytest.mark.parametrize("scale", [0.0, np.nan])
+def test_no_advantage_or_a_non_finite_gradient_changes_nothing(scale):
+    settings = tiny.settings(optimizer__weight_decay=0.1)
+    (params, *_), state, metrics, _ = learn(settings, advantages=[advantage * scale for advantage in batch()[1]])
+    assert (distance(state.policy.params, params), int(state.optimizer.count)) == (0, 0)
+    assert metrics["nonfinite"] == np.isnan(scale)
+    assert 0 <= metrics["logp_gap"] < 1e-5
+    np.testing.assert_equal([metrics["loss"], metrics["grad_norm"]], [scale, scale])
+
+
+def test_dropped_episodes_leave_the_denominator_too():
+    kept, cut = batch()[0][0], dataclasses.replace(batch()[0][1], end="length")
+    dropping = Loss(aggregation="token", drop_truncated=True)
+    assert token_weights([kept, cut], dropping).tolist() == [1 / len(kept.policy_tokens("turn")), 0]
+    assert token_weights([cut], dropping).tolist() == [0]

@@ -1,0 +1,105 @@
+"""The accelerators' update, run on a CPU: what it gives, and what it asks of the host."""
+
+import itertools
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax._src.array import ArrayImpl
+
+from experiments.benchmark import limits
+from experiments.benchmark.shapes import QWEN_1_5B, TOKENIZER, write_random_model
+from experiments.benchmark.workloads import WORKLOADS, steps
+from models.architecture import read_architecture
+from models.attention import xla
+from models.backend import REHEARSAL
+from rl.learner import Learner
+from rl.policy import load_policy
+from rl.settings import Mesh, Model, Settings
+from rl.update import passes
+from rl.update.fit import policy_sequences
+from rl.update.losses import cross_entropy
+from tests import tiny
+
+ON_XLA = {"model__dtype": "float32", "model__attention": "xla", "packing__micro_batch": 128, "packing__shared": 64}
+NARROW = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 4, "intermediate_size": 4}
+NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+"""All the layers and arrays of the 1.5B model, with next to no arithmetic."""
+H100_PEAK = 800e12
+"""FLOP/s of a large matmul in bfloat16."""
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    tiny.policy()
+    monkeypatch.setenv(REHEARSAL, "gpu")
+    return load_policy(tiny.settings(**ON_XLA))
+
+
+def count_waits(monkeypatch):
+    """A list that gains an entry each time that the host waits for the device."""
+    waits, inside = [], []
+
+    def counted(name, function):
+        def call(*arguments):
+            waits.extend([] if inside else [name])
+            inside.append(name)
+            try:
+                return function(*arguments)
+            finally:
+                inside.pop()
+
+        return call
+
+    for name in ("device_get", "block_until_ready"):
+        monkeypatch.setattr(jax, name, counted(name, getattr(jax, name)))
+    monkeypatch.setattr(ArrayImpl, "_value", property(counted("value", ArrayImpl._value.fget)))
+    return waits
+
+
+def test_it_gives_the_cpus_episodes_and_gradient(scanned):
+    found, expected = (policy.sample(tiny.Chatter, tiny.TASKS[:2], 4, seed=0) for policy in (scanned, tiny.policy()))
+    assert tiny.tokens(found) == tiny.tokens(expected) and tiny.gap(scanned, found) < 1e-4
+    sequences = policy_sequences(found)
+    given = {"weight": np.random.default_rng(0).random(sum(len(sequence.places) for sequence in sequences))}
+    ours, theirs = (passes.gradient(p.network, sequences, cross_entropy, given) for p in (scanned, tiny.policy()))
+    assert tiny.distance(ours.grads, theirs.grads) < 1e-5
+    assert (ours.norm, ours.loss) == pytest.approx((theirs.norm, theirs.loss), rel=1e-5)
+
+
+def test_an_update_of_many_chunks_reads_once_and_then_waits_for_the_new_weights(scanned, monkeypatch):
+    episodes = scanned.sample(tiny.Chatter, tiny.TASKS, 4, seed=0)
+    learner = Learner.of(tiny.settings(**ON_XLA), scanned.body)
+    state, waits = learner.start(scanned), count_waits(monkeypatch)
+    _, _, spent = learner.update(state, episodes, [np.ones(len(e.policy_tokens("turn"))) for e in episodes])
+    assert spent["tokens/trained"] > 8 * scanned.body.packer.micro_batch
+    assert waits == ["device_get", "block_until_ready"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["short", "large"])
+def test_the_host_needs_under_a_fifth_of_an_h100s_time(monkeypatch, tmp_path, name):
+    """The programs run on other threads, so this thread's time is the host's."""
+    monkeypatch.setenv(REHEARSAL, "gpu")
+    workload, update, seconds = WORKLOADS[name], Learner.update, []
+
+    def timed(*arguments):
+        started = time.thread_time()
+        results = update(*arguments)
+        seconds.append(time.thread_time() - started)
+        return results
+
+    monkeypatch.setattr(Learner, "update", timed)
+    # Attention's arithmetic does not shrink with the width, and asks nothing of the host.
+    monkeypatch.setattr(xla.Kernel, "forward", lambda self, plan, q, k, v: (q, q[..., :1]))
+    monkeypatch.setattr(xla.Kernel, "backward", lambda self, plan, visitors, queries, k, v: (queries.q, k, v))
+    write_random_model(NARROW, tmp_path)
+    model = Model(name=str(tmp_path), tokenizer=str(tmp_path / TOKENIZER), dtype="float32", attention="xla")
+    settings = workload.settings(Settings(model=model, mesh=Mesh(fsdp=1)))
+    policy = load_policy(settings)
+    list(itertools.islice(steps(workload, settings, policy), 4))
+    host = np.median(seconds[1:])
+    device = 3 * limits.least_flop(read_architecture(QWEN_1_5B), workload) / (0.4 * H100_PEAK)
+    print(f"{name}: the host takes {host:.3f} s, and the device would take {device:.3f} s")
+    assert host < device / 5

@@ -1,0 +1,46 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sampling.decoding.distribution import Distribution, choose
+from sampling.decoding.stops import STOPPED, stop_table
+
+PLACES = [3, 300, 301, 599]
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        (Distribution(), [0.5, 0.3, 0.15, 0.05]),
+        (Distribution(top_p=0.75), [0.625, 0.375, 0, 0]),
+        (Distribution(top_k=3), [0.5 / 0.95, 0.3 / 0.95, 0.15 / 0.95, 0]),
+        (Distribution(temperature=0.0), [1, 0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_their_probabilities(how, expected):
+    logp = jnp.full((4000, 600), -1e30).at[:, PLACES].set(jnp.log(jnp.array([0.5, 0.3, 0.15, 0.05])))
+    counts = np.bincount(jax.jit(choose)(jax.random.split(jax.random.key(0), 4000), logp, how), minlength=600)[PLACES]
+    assert counts.sum() == 4000
+    assert all(scipy.stats.binomtest(n, 4000, p).pvalue > 1e-3 for n, p in zip(counts, expected, strict=True))
+
+
+words = st.text("ab<é", min_size=1, max_size=3)
+
+
+@given(st.lists(words, min_size=1, max_size=12), st.sets(st.text("ab<", min_size=1, max_size=4), max_size=3))
+def test_the_automaton_stops_exactly_when_the_text_holds_a_stop(spellings, stops):
+    table, state = stop_table(spellings, stops, (), len(spellings)), 0
+    for token in range(len(spellings)):
+        state = table[state, token]
+        assert (state == STOPPED) == any(stop in "".join(spellings[: token + 1]) for stop in stops)
+        if state == STOPPED:
+            break
+
+
+def test_a_stop_that_tokens_could_split_inside_a_character_is_refused():
+    with pytest.raises(ValueError, match="ASCII"):
+        stop_table(["a"], {"漢"}, (), 1)
