@@ -10,6 +10,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
+pytest.register_assert_rewrite("tests.helpers")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 

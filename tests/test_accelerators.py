@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
@@ -21,7 +20,7 @@ from models.attention.kernel import Unsuited
 from models.backend import BACKENDS, JOBS, REHEARSAL
 from rl.policy import make_body
 from sampling.decoding.layout import Layout
-from tests import tiny
+from tests.helpers import ROOT, tiny
 
 PLATFORMS = {"cuda": "gpu", "tpu": "tpu"}
 QWEN_7B = QWEN_1_5B | {"hidden_size": 3584, "intermediate_size": 18_944, "vocab_size": 152_064}
@@ -128,9 +127,9 @@ def test_no_program_grows_with_the_layers(model):
 )
 @pytest.mark.slow
 def test_a_step_on_eight_devices_gives_the_cpus_episodes_and_gradient(kind, keys):
-    command = [sys.executable, "-m", "tests.rehearsed_step", kind, json.dumps(keys)]
+    command = [sys.executable, "-m", "tests.helpers.rehearsed_step", kind, json.dumps(keys)]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["devices"] == 8 and found["scan"] and found["chunks"] > 1 and found["tokens/recomputed"] > 0

@@ -5,11 +5,11 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.helpers import ROOT
+
 PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 LONG = re.compile(r"\.(benchmark|wikipedia|studies)|launch\.(tpu|preflight)|--config=(?!smoke|lab|cues)|# ask\.py")
 """Samples that need a cloud, a download or more than a few minutes. test_studies.py and test_tutorial.py run some."""

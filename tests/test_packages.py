@@ -1,11 +1,16 @@
 import ast
+import importlib.metadata
+import runpy
 import subprocess
 import sys
-from pathlib import Path
+from unittest import mock
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parents[1]
+from tests.helpers import ROOT
+
 LEVELS = {"models": 0, "envs": 0, "sampling": 1, "rl": 2, "experiments": 3, "launch": 4}
 
 
@@ -34,3 +39,30 @@ def test_a_build_holds_every_module_and_template(tmp_path):
     for package in LEVELS:
         for path in (ROOT / package).rglob("*"):
             assert path.suffix not in (".py", ".jinja") or (tmp_path / path.relative_to(ROOT)).exists(), path
+
+
+@pytest.fixture(scope="module")
+def declared():
+    with mock.patch("setuptools.setup") as setup:
+        runpy.run_path(str(ROOT / "setup.py"))
+    return setup.call_args.kwargs
+
+
+def test_every_requirement_is_imported_and_has_a_lower_bound(declared):
+    nodes = [
+        node
+        for name in LEVELS
+        for path in (ROOT / name).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+    ]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    owners = importlib.metadata.packages_distributions()
+    used = {canonicalize_name(owner) for module in modules for owner in owners.get(module.split(".")[0], ())}
+    needs = {canonicalize_name(need.name): need.specifier for need in map(Requirement, declared["install_requires"])}
+    assert not needs.keys() - used and all(needs.values())
+    assert "0.25.1" not in needs["tantivy"] and "0.12.3" not in needs["orbax-checkpoint"]
+
+
+def test_the_quick_tests_install_nothing_that_only_slow_ones_need(declared):
+    assert not {"nbclient", "ipykernel", "transformers[serving]"} & set(declared["extras_require"]["test"])

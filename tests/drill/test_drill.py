@@ -10,24 +10,23 @@ import threading
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import psutil
 import pytest
 
 import rl
 from rl.run.workdir import episode_files
-from tests.drill.faulty import fault
+from tests.helpers import FIXTURES, HELPERS, ROOT
+from tests.helpers.faulty import fault
 
 pytestmark = pytest.mark.slow
-HERE = Path(__file__).parent
 OUTAGE = range(101, 109)
 
 
 def start(config, workdir, *flags):
     command = [sys.executable, "-m", "experiments.train", f"--config={config}", f"--workdir={workdir}", *flags]
     env = {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
-    return subprocess.Popen(command, env=env, cwd=HERE.parents[1], stdout=subprocess.DEVNULL)
+    return subprocess.Popen(command, env=env, cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
 def newest_step(workdir):
@@ -68,7 +67,7 @@ def test_300_steps_survive_faults_an_outage_and_ten_kills(tmp_path, monkeypatch)
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         server.workdir = tmp_path
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        run = HERE / "faulty.py", tmp_path, f"--config.data.path=http://127.0.0.1:{server.server_port}/v1"
+        run = HELPERS / "faulty.py", tmp_path, f"--config.data.path=http://127.0.0.1:{server.server_port}/v1"
         for step in (15 * n + random.Random(n).randrange(8) for n in range(1, 11)):
             kill_when(start(*run), lambda step=step: newest_step(tmp_path) >= step)
         process, memory = start(*run), []
@@ -97,7 +96,7 @@ def test_300_steps_survive_faults_an_outage_and_ten_kills(tmp_path, monkeypatch)
 
 
 def test_a_kill_in_the_middle_of_a_save_resumes_bit_for_bit(tmp_path):
-    config, flags = HERE.parent / "fixtures/format1.py", ("--config.steps=12", "--config.checkpoint.every=2")
+    config, flags = FIXTURES / "format1.py", ("--config.steps=12", "--config.checkpoint.every=2")
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert start(config, whole, *flags).wait() == 0
 

@@ -5,7 +5,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,8 +13,7 @@ from envs.isolate import isolated
 from envs.protocol import Reply, Task
 from envs.runtime.extras import require
 from envs.tool_env import ToolEnv
-
-ROOT = Path(__file__).parents[2]
+from tests.helpers import ROOT
 
 
 def gone(pid):

@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import json
+import logging
 import os
 import re
 import socket
@@ -10,6 +11,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -292,3 +294,31 @@ def test_a_wait_in_the_judges_own_queue_counts_against_no_timeout(mock):
 
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(scored, range(16))) == [1] * 16
+
+
+def test_a_reasoning_model_can_judge(mock):
+    def reply(request):
+        if "max_tokens" in request:
+            return (
+                400,
+                {},
+                b"Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
+            )
+        if request.get("temperature", 1) != 1:
+            return 400, {}, b"Unsupported value: 'temperature' does not support 0 with this model."
+        has_thought = request["max_completion_tokens"] > 2000
+        return "yes" if has_thought else {"message": {"content": ""}, "finish_reason": "length"}
+
+    judge, requests = mock(reply, retries=0)
+    assert [judge("Is it?"), judge("And this?"), len(requests)] == [1, 1, 4]
+
+
+@pytest.mark.parametrize(
+    "when", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)], ids=["seconds", "date"]
+)
+def test_a_judge_waits_as_told_and_logs_each_kind_of_fault_once(mock, caplog, when):
+    judge, _ = mock(lambda request: (429, {"Retry-After": when()}, b"Slow down."), 500, 500, "yes", retries=3)
+    started = time.monotonic()
+    assert judge("Is it?") == 1 and 1 <= time.monotonic() - started < 5
+    logged = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert len(logged) == 2 and "Slow down" in logged[0] and "HTTP 500" in logged[1]

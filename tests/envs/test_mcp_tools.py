@@ -1,10 +1,10 @@
+import functools
 import gc
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,8 +14,9 @@ from envs.formats import Qwen
 from envs.mcp_tools import mcp_tools
 from envs.protocol import Reply, Task
 from envs.tool_env import ToolEnv
+from tests.helpers import HELPERS
 
-SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+SERVER = [sys.executable, str(HELPERS / "mcp_server.py")]
 NAMES = ["add", "wait", "refuse", "crash", "pid", "colour"]
 
 
@@ -136,3 +137,19 @@ def test_a_dead_server_leaves_the_episode_out():
     env = ToolEnv(Task("t", "?"), tools=tools, format=Tagged())
     step = env.step(Reply('<tool>{"name": "add", "args": {"a": 1, "b": 2}}</tool>'), str)
     assert not step.messages and env.score("error").fault == "world"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["auto", "legacy"], ids=["without sessions", "with sessions"])
+def test_the_first_call_after_an_http_mcp_server_restarts_connects_again(monkeypatch, mode):
+    import mcp
+
+    monkeypatch.setattr(mcp, "Client", functools.partial(mcp.Client, mode=mode))
+    port, add = free_port(), None
+    for _ in range(3):
+        with serve(port) as process:
+            try:
+                add = add or mcp_tools(f"http://127.0.0.1:{port}/mcp", ["add"])[0]
+                assert add(a=1, b=2) == "3"
+            finally:
+                process.kill()

@@ -3,7 +3,6 @@ import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 
 from envs import search
 from envs.search import Index
+from tests.helpers import ROOT
 
 PASSAGES = [
     "Lima is the capital of Peru.",
@@ -20,7 +20,6 @@ PASSAGES = [
     "Москва — столица России.",
 ]
 SYNTAX = [*'+-"():^~*[]{}\\/', " AND ", " NOT ", "terms:", "position:", " ", "\0", "\ud800"]
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +117,18 @@ def test_a_million_passages_cost_about_ten_times_a_hundred_thousand(tmp_path):
     assert large["hits"] >= 990
     assert large["index_s"] < 15 * small["index_s"] and large["search_ms"] < 15 * small["search_ms"]
     assert large["peak_mb"] < 4 * small["peak_mb"]
+
+
+@pytest.mark.parametrize(
+    ("passage", "other", "query"),
+    [
+        ("แมวนอนบนหลังคาบ้าน", "คนหางานทำในเมืองหลวง", "หลังคา"),
+        ("ແມວນອນຢູ່ເທິງຫຼັງຄາເຮືອນ", "ຂ້ອຍມັກກິນເຂົ້າ", "ຫຼັງຄາ"),
+        ("ឆ្មាដេកនៅលើដំបូលផ្ទះ", "ខ្ញុំចូលចិត្តញ៉ាំបាយ", "ដំបូល"),
+        ("ကြောင်ကအိမ်ခေါင်မိုးပေါ်မှာအိပ်နေတယ်", "ထမင်းစားပြီးပြီလား", "ခေါင်မိုး"),
+        ("고양이가 지붕에서 잔다", "나는 밥을 먹는다", "지붕"),
+    ],
+    ids=["Thai", "Lao", "Khmer", "Burmese", "Korean"],
+)
+def test_search_finds_a_word_that_no_space_sets_apart(passage, other, query):
+    assert Index.build([other, "A cat sleeps.", passage]).search(query) == [passage]

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 import subprocess
 import sys
@@ -6,13 +7,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import pytest
 
 from envs import CannotFork, Qwen, Replay, Reply, Tagged, Task, ToolEnv, Unavailable, keep_last
 from envs.faults import Overran
 from envs.rewards import evidence_found
+from tests.helpers import ROOT, tiny
+from tests.helpers.scripted import CALLS
 
 TASK = Task("t", "Capital of Peru?", ("Lima",))
 
@@ -38,7 +40,7 @@ def test_importing_envs_loads_no_heavy_package():
     code = (
         "import sys, envs; print({'jax', 'numpy', 'pydantic', 'sympy', 'tantivy', 'transformers'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
 def test_an_episode_calls_a_tool_answers_and_is_paid():
@@ -278,3 +280,13 @@ def test_a_warning_cuts_and_escapes_an_error_and_a_tasks_id(caplog):
     (call,) = say(env, "<noisy>x</noisy>").calls
     shown = caplog.text + call.traceback + env.score("done").error
     assert "RuntimeError" in caplog.text and "\x1b" not in shown and len(shown) < 8000
+
+
+def test_a_hidden_argument_may_have_a_type_that_is_only_imported_for_checking():
+    def echo(text: "str", client: "OnlyForChecking") -> "NorIsThis":
+        return client + text
+
+    env = ToolEnv(tiny.TASKS[0], tools=[functools.partial(echo, client=">")])
+    assert env.step(Reply(CALLS[0]), str).calls[0].result == ">a"
+    with pytest.raises(ValueError, match="'client' must be imported"):
+        ToolEnv(tiny.TASKS[0], tools=[echo])

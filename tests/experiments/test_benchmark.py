@@ -4,7 +4,7 @@ import pytest
 
 from experiments.benchmark import stragglers
 from experiments.benchmark.workloads import WORKLOADS, Workload, measure
-from tests import tiny
+from tests.helpers import tiny
 
 
 def test_a_workload_computes_each_distinct_token_once():

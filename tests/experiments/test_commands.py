@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,9 +15,7 @@ import transformers
 import rl
 from experiments import export, runs
 from experiments.config import load_config
-from tests import tiny
-
-ROOT = Path(__file__).parents[2]
+from tests.helpers import FIXTURES, ROOT, tiny
 
 
 def command(module, *flags, cwd=ROOT):
@@ -79,12 +76,12 @@ def test_an_exported_run_gives_its_logits_in_transformers(tmp_path, monkeypatch,
 
 def test_a_workdir_of_format_1_opens_resumes_and_renders(tmp_path):
     """The fixture is never written again: every later release must read it."""
-    workdir = shutil.copytree(ROOT / "tests/fixtures/format1", tmp_path / "run")
+    workdir = shutil.copytree(FIXTURES / "format1", tmp_path / "run")
     rows, episodes = rl.load_metrics(workdir), rl.load_episodes(workdir, 1)
     stored = [episode.annotations["advantage"]["values"] for episode in episodes]
     np.testing.assert_allclose(np.concatenate(rl.advantages(episodes, "mt_grpo")), np.concatenate(stored), atol=1e-5)
 
-    config = load_config(str(ROOT / "tests/fixtures/format1.py"), [("steps", "2")])
+    config = load_config(str(FIXTURES / "format1.py"), [("steps", "2")])
     _, state = runs.load(config, workdir)
     greedy = rl.load_episodes(workdir, 1, "eval")
     np.testing.assert_allclose(state.policy.logp(greedy)[0], greedy[0].policy_tokens("logp"), atol=1e-4)

@@ -17,7 +17,7 @@ from experiments.config import load_config, to_settings
 from experiments.stored_config import to_json
 from rl.credit import mt_grpo
 from rl.run.workdir import Writer, load_episodes, load_metrics, locate
-from tests import tiny
+from tests.helpers import tiny
 
 FINAL = {"grpo_or": [0.1, 0.4, 0.25], "tree_mt_grpo:forks.tree=2": [0.5, 0.75, 0.7]}
 ARMS = {"grpo_or": "grpo_or", "tree_mt_grpo:forks.tree=2": {"credit": "tree_mt_grpo", "forks.tree": 2}}
@@ -171,3 +171,9 @@ def test_the_episodes_of_an_arm_with_forks_are_all_counted(tmp_path):
 def test_arms_may_differ_in_their_batch_under_staleness(tmp_path):
     config = tiny.config(steps=1, model__layers=1, warmup__steps=1, sampling__staleness=2)
     assert "wide" in compare(config, {"narrow": {}, "wide": {"batch.tasks": 4}}, tmp_path, seeds=1)
+
+
+def test_compare_keeps_the_arms_and_seeds_that_it_is_not_asked_for(finished):
+    whole = compare(load_config("smoke", NO_MODEL), ARMS, finished)
+    assert compare(load_config("smoke", NO_MODEL), {"grpo_or": "grpo_or"}, finished, seeds=1) == whole
+    assert len(json.loads((finished / "results.json").read_text())["runs"]) == 6

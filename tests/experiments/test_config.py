@@ -10,7 +10,7 @@ from experiments import cli, configs, runs
 from experiments.config import load_config, to_settings
 from experiments.stored_config import differences, to_json
 from rl.credit import gdpo, mt_grpo
-from tests import tiny
+from tests.helpers import tiny
 
 
 def parse(*words):

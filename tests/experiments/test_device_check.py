@@ -4,15 +4,16 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.helpers import ROOT
 
 
 def check(out, *flags):
     command = [sys.executable, "-m", "experiments.device_check", "--small", f"--out={out}", *flags]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     return done, {path.stem: json.loads(path.read_text()) for path in out.glob("*.json")}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ import pytest
 import rl
 from experiments import runs
 from experiments.config import load_config
+from tests.helpers import FIXTURES
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 BEGAN_WITH = {
     "format1": {"max_turns": 4, "max_turn_tokens": 3, "max_result_tokens": 64, "max_context": 256},
     "earlier_defaults": {"max_turns": 2, "max_turn_tokens": 64, "max_result_tokens": 64, "max_context": 256},

@@ -15,8 +15,8 @@ import rl
 from envs import Suite, Task, ToolEnv
 from experiments import export, runs
 from models.scratch import scratch_tokenizer
-from tests import tiny
-from tests.models.test_huggingface import write
+from tests.helpers import tiny
+from tests.helpers.checkpoints import write
 
 TEMPLATE = (
     "{{ mood }}{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}<|stop|>{% endfor %}"

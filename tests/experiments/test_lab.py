@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from rl import load_episodes, load_metrics
 from sampling.chat.tokens import Chat
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling, Template
+from tests.helpers import ROOT
 
 OUTSIDE = """
 from experiments.configs import lab
@@ -32,7 +32,7 @@ def get_config():
 
 
 def train(folder, config):
-    variables = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "JAX_NUM_CPU_DEVICES": "1"}
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "1"}
     command = [sys.executable, "-m", "experiments.train", f"--config={config}", "--workdir=run"]
     subprocess.run(command, cwd=folder, env=variables, check=True, timeout=900)
     return folder / "run"

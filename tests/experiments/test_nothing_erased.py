@@ -11,7 +11,7 @@ import pytest
 import rl
 from experiments import evaluate, runs
 from experiments.compare import compare
-from tests import tiny
+from tests.helpers import tiny
 
 PARTS = "checkpoints", "checkpoints/2", "metrics.jsonl", "episodes", "config.json", "tasks.json"
 
@@ -59,7 +59,9 @@ def test_training_again_keeps_all_that_was_left(trained, tmp_path, missing):
 
 def test_a_second_evaluation_is_kept_beside_the_first_with_its_episodes(trained, tmp_path, monkeypatch):
     workdir = shutil.copytree(trained, tmp_path / "run")
-    (tmp_path / "mine.py").write_text("from tests import tiny\nget_config = lambda: tiny.config(model__layers=1)")
+    (tmp_path / "mine.py").write_text(
+        "from tests.helpers import tiny\nget_config = lambda: tiny.config(model__layers=1)"
+    )
     for tasks in (3, 2):
         flags = f"--config={tmp_path / 'mine.py'}", f"--workdir={workdir}", f"--config.eval.tasks={tasks}"
         monkeypatch.setattr(sys, "argv", ["evaluate", *flags])

@@ -17,7 +17,7 @@ from experiments.stored_config import to_json
 from rl.run.workdir import Writer, locate
 from rl.settings import Settings
 from sampling.decoding.scheduler import Interrupted
-from tests.experiments.test_viewer import GROUP, episode
+from tests.helpers.transcripts import GROUP, episode
 
 
 def stored(workdir, rows=()):

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import urllib.request
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -17,10 +16,9 @@ from experiments.config import load_config, to_settings
 from experiments.own_code import fingerprints
 from experiments.stored_config import differences, to_json
 from rl.credit import broadcast, mt_grpo
-from tests import tiny
-from tests.servers import serving
+from tests.helpers import ROOT, tiny
+from tests.helpers.servers import serving
 
-ROOT = Path(__file__).parents[2]
 KEY = "made-up-key-4711"
 TASK = Task("t", "Where?", ("Lima",))
 

@@ -8,7 +8,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import openai
 import pytest
@@ -24,11 +23,9 @@ from experiments.config import load_config
 from sampling.decoding.distribution import Distribution
 from sampling.remote.sampler import Remote
 from sampling.settings import Request, Sampling, Template
-from tests import tiny
-from tests.envs.test_agent_env import CALL, HELLO, calling
-from tests.servers import serving
-
-ROOT = Path(__file__).parents[2]
+from tests.helpers import ROOT, tiny
+from tests.helpers.agents import CALL, HELLO, calling
+from tests.helpers.servers import serving
 
 
 def test_requests_obey_their_own_settings_in_one_batch():

@@ -9,7 +9,7 @@ from experiments import runs
 from experiments.arms import read_arms
 from experiments.config import load_config
 from experiments.trackers import wandb
-from tests import tiny
+from tests.helpers import tiny
 
 
 def test_trackers_get_every_row_and_a_resumed_run_goes_on_in_the_same_wandb_run(tmp_path, monkeypatch, caplog):

@@ -9,7 +9,7 @@ from experiments import cli, train
 CONFIG = """
 from functools import partial
 from envs import Suite, ToolEnv
-from tests import tiny
+from tests.helpers import tiny
 
 def credit(group):
     return group.outcome_rewards["typo"]

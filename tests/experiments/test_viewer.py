@@ -1,4 +1,3 @@
-import dataclasses
 import re
 from html.parser import HTMLParser
 
@@ -10,9 +9,8 @@ from hypothesis import strategies as st
 from envs.protocol import Call, Reply, Task
 from experiments.viewer import view
 from rl.credit import Credit
-from sampling.episode import Episode, ScoredTurn, Segment, Source
-
-PROMPT, POLICY, OBSERVATION, FORCED = Source
+from sampling.episode import ScoredTurn
+from tests.helpers.transcripts import FORCED, GROUP, POLICY, PROMPT, episode, segment
 
 
 class Page(HTMLParser):
@@ -41,22 +39,6 @@ class Page(HTMLParser):
 
     def credited(self):
         return [(text, float(attrs["title"])) for text, attrs in self.of("tc-policy")]
-
-
-def segment(*tokens):
-    text, source, turn = zip(*tokens, strict=True)
-    zeros = [0] * len(text)
-    return Segment.of({"tokens": zeros, "source": source, "turn": turn, "logp": zeros, "entropy": zeros, "text": text})
-
-
-def episode(sample, hit=0.0, outcome=0.0, said="ask", result="found", **changes):
-    tokens = ("Q?", PROMPT, -1), (said, POLICY, 0), (result, OBSERVATION, 0), ("tell", POLICY, 1)
-    turns = ScoredTurn(Reply(said), rewards={"hit": hit}), ScoredTurn(Reply("tell"))
-    made = Episode(Task("t", "Q?"), 0, sample, (), False, (segment(*tokens),), turns, {"right": outcome}, {}, "done")
-    return dataclasses.replace(made, **changes)
-
-
-GROUP = [episode(n, *paid) for n, paid in enumerate([(0.7, 1.9), (0.2, 0.4), (0.7, 0.4), (0.0, 1.9)])]
 
 
 def test_credits_stand_side_by_side_and_hidden_episodes_are_scored():

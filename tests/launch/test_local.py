@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,10 +18,9 @@ from launch import local
 from rl.reward_model.scorer import load_scorers
 from rl.run.workdir import load_episodes, load_metrics
 from rl.stages.reward_models import with_learned_rewards
-from tests import tiny
+from tests.helpers import HELPERS, ROOT, tiny
 
-ROOT = Path(__file__).parents[2]
-CONFIG = f"--config={Path(__file__).with_name('uneven.py')}"
+CONFIG = f"--config={HELPERS / 'uneven.py'}"
 LIMIT = 1200
 
 

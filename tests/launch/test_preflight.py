@@ -4,7 +4,6 @@ import dataclasses
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -22,7 +21,7 @@ from rl.settings import Settings
 from rl.update.layerwise import Layerwise
 from rl.update.scanned import Scanned
 from sampling.decoding.lockstep import Lockstep
-from tests import tiny
+from tests.helpers import ROOT, tiny
 
 QWEN_32B = {
     "hidden_size": 5120,
@@ -35,7 +34,7 @@ QWEN_32B = {
 
 def run(*flags):
     command = [sys.executable, "-m", "launch.preflight", *flags]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1800)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
 
 
 def report(*flags):

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import fsspec
 import pytest
@@ -20,8 +19,8 @@ from launch.pod import Job, Pod
 from models.chips import CHIPS
 from rl.run.faults import may_heal
 from rl.run.workdir import locate
+from tests.helpers import HELPERS, ROOT
 
-HERE = Path(__file__).parent
 TOOLS = "bash sh cat cp flock gzip head hostname mkdir mv rm sed seq setsid sleep tail tar touch true wc"
 AWKWARD = """--config.data.path=it's a "path" with  $HOME; `x` & \\ é\nand a line"""
 TRAIN = ["--config=smoke", "--workdir=gs://bucket/a run", AWKWARD]
@@ -46,7 +45,7 @@ def cloud(tmp_path, monkeypatch):
         if not (found := shutil.which(tool)):
             pytest.skip(f"the workers' commands need {tool}, as on Linux")
         (tools / tool).symlink_to(found)
-    script(tools / "gcloud", f'exec {shlex.join([sys.executable, "-S", str(HERE / "fake_gcloud.py")])} "$@"')
+    script(tools / "gcloud", f'exec {shlex.join([sys.executable, "-S", str(HELPERS / "fake_gcloud.py")])} "$@"')
     script(tools / "python3", "mkdir -p .uv/bin && cp $CLOUD/uv .uv/bin/")
     script(tmp_path / "uv", "mkdir -p .venv/bin && cp $CLOUD/python .venv/bin/")
     script(tmp_path / "python", PYTHON)
@@ -168,7 +167,7 @@ def test_a_dry_run_prints_the_commands_and_runs_none(cloud, run, capsys):
 
 
 def test_the_gke_job_has_a_pod_for_each_host_and_flags_that_parse():
-    _, job = yaml.safe_load_all((HERE.parents[1] / "launch/gke.yaml").read_text())
+    _, job = yaml.safe_load_all((ROOT / "launch/gke.yaml").read_text())
     pod = job["spec"]["template"]["spec"]
     (train,), (x, y) = pod["containers"], pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"].split("x")
     assert job["spec"]["parallelism"] * train["resources"]["limits"]["google.com/tpu"] == int(x) * int(y)
@@ -177,7 +176,7 @@ def test_the_gke_job_has_a_pod_for_each_host_and_flags_that_parse():
 
 def test_the_slurm_script_gives_a_process_its_nodes_gpus_and_its_arguments(cloud):
     script(cloud / "bin/srun", 'printf "%s\\0" "$JAX_LOCAL_DEVICE_IDS" "$@"')
-    command = ["bash", HERE.parents[1] / "launch/slurm.sbatch", *TRAIN]
+    command = ["bash", ROOT / "launch/slurm.sbatch", *TRAIN]
     words = subprocess.check_output(command, env={**os.environ, "SLURM_GPUS_ON_NODE": "4"}, text=True).split("\0")
     assert words[0] == "0,1,2,3" and words[-4:-1] == TRAIN
 
@@ -228,3 +227,36 @@ def test_a_chips_rates_are_those_of_jaxs_table(name):
     info = pallas_tpu.get_tpu_info_for_chip(version, version.num_physical_tensor_cores_per_chip)
     per_core = info.bf16_ops_per_second, info.mem_bw_bytes_per_second
     assert (CHIPS[name].flops, CHIPS[name].bandwidth) == pytest.approx([rate * info.num_cores for rate in per_core])
+
+
+SECRET = """a "made-up" key; it's $HOME\n`x`"""
+
+
+def test_a_fault_that_heals_is_retried_on_the_same_slice(cloud, run):
+    run(ONCE + "test $worker = 0 && exit $TURNCREDIT_RETRY_STATUS; exec sleep 20")
+    assert len((cloud / "starts").read_text().split()) == 4 and slices(cloud) == 1
+
+
+def test_a_fault_that_does_not_heal_is_retried_a_bounded_number_of_times(cloud, run):
+    with pytest.raises(SystemExit) as stop:
+        run("exit $TURNCREDIT_RETRY_STATUS", "--retries=2")
+    assert stop.value.code == 1 and len((cloud / "starts").read_text().split()) == 6 and slices(cloud) == 1
+
+
+def test_variables_and_extras_reach_the_workers_and_no_command_or_log_shows_a_secret(cloud, run, monkeypatch, capfd):
+    gcloud = (cloud / "bin/gcloud").read_text().splitlines()[-1]
+    script(cloud / "bin/gcloud", f'unset JUDGE_KEY; echo "$@" >>$CLOUD/commands; {gcloud}')
+    monkeypatch.setenv("JUDGE_KEY", SECRET)
+    flags = "--env=JUDGE_KEY", "--extras=maths,judge"
+    run('printf %s "$JUDGE_KEY" >$CLOUD/key', *flags)
+    run("", *flags, "--dry_run")
+    commands = (cloud / "commands").read_text()
+    assert (cloud / "key").read_text() == SECRET and ".[tpu,gcs,tfds,maths,judge]" in commands
+    assert "made-up" not in commands + "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize("flag", ["--env=KEY=made-up", "--env=NOT_SET_HERE", "--extras=math"])
+def test_a_bad_variable_or_extra_is_refused_before_any_call(cloud, run, flag):
+    with pytest.raises(ValueError, match=flag.partition("=")[0]) as refusal:
+        run("", flag)
+    assert "made-up" not in str(refusal.value) and not (cloud / "calls").exists()

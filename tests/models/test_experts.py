@@ -8,7 +8,7 @@ import pytest
 from models.architecture import Experts
 from models.experts import mix
 from models.sharding import make_mesh
-from tests.tiny import distance
+from tests.helpers.tiny import distance
 
 EXPERTS = Experts(count=8, active=2, normalised=False)
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +22,10 @@ from rl.update.fit import policy_sequences
 from rl.update.losses import cross_entropy
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
-from tests import tiny
-from tests.models.test_huggingface import load, ours, theirs, write
+from tests.helpers import tiny
+from tests.helpers.chats import TEMPLATES
+from tests.helpers.checkpoints import load, ours, theirs, write
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 MARKERS = {"gemma3": ["<start_of_turn>", "<end_of_turn>"], "qwen3_moe": ["<|im_start|>", "<|im_end|>"]}
 MESH = {"mesh__fsdp": 2, "mesh__tensor": 2}
 every_family = pytest.mark.parametrize("family", MARKERS)

@@ -9,8 +9,8 @@ from rl.settings import Loss
 from rl.update.heads import TokenHead
 from rl.update.losses import POLICY_GIVEN, PolicyLoss
 from rl.update.network import trace_loss
-from tests import tiny
-from tests.tiny import distance
+from tests.helpers import tiny
+from tests.helpers.tiny import distance
 
 
 def test_log_probs_and_their_gradients_are_those_of_log_softmax():

@@ -1,5 +1,9 @@
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -16,62 +20,9 @@ from models.sharding import make_mesh
 from models.transformer import Transformer, abstract_params
 from sampling.decoding.layout import Layout
 from sampling.settings import Sampling
-from tests.tiny import GEMMA3_4B, QWEN3_30B, plain_logits
-
-SIZE = {
-    **{"vocab_size": 272, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": [1, 5]},
-}
-ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-GEMMA = {
-    **{**SIZE, "num_hidden_layers": 3, "sliding_window": 11, "query_pre_attn_scalar": 24},
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-    "rope_parameters": {
-        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
-        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
-    },
-}
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**SIZE, tie_word_embeddings=True),
-    "llama3": lambda: transformers.LlamaConfig(
-        **SIZE, rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **ROPE}
-    ),
-    "qwen2": lambda: transformers.Qwen2Config(**SIZE),
-    "qwen3": lambda: transformers.Qwen3Config(**SIZE, tie_word_embeddings=True),
-    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(**SIZE, **EXPERTS, norm_topk_prob=True),
-    "gemma3": lambda: transformers.Gemma3TextConfig(**GEMMA),
-}
-TOKENS = np.random.default_rng(0).integers(0, 260, 50)
-
-
-def write(folder, family, dtype=torch.float32, **options):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
-    with torch.no_grad():  # Biases and norms start at values that would hide their misuse.
-        for weight in model.parameters():
-            weight += 0.1 * torch.randn_like(weight)
-    model.to(dtype).save_pretrained(folder, **options)
-    scratch_tokenizer(()).save_pretrained(folder)
-    return folder
-
-
-def load(folder, **mesh):
-    source = huggingface.open_files(str(folder))
-    model = Transformer(
-        read_architecture(source.config), make_mesh(**{"fsdp": 1, **mesh}), len(source.tokenizer), BACKENDS["cpu"]
-    )
-    return source, model, huggingface.load_params(source, model)
-
-
-def ours(folder, **mesh):
-    _, model, params = load(folder, **mesh)
-    return jax.jit(plain_logits, static_argnums=0)(model, params, TOKENS)
-
-
-def theirs(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model(torch.tensor(TOKENS)[None]).logits[0].detach().numpy()
+from tests.helpers import ROOT
+from tests.helpers.checkpoints import CONFIGS, GEMMA, ROPE, TOKENS, load, ours, theirs, write
+from tests.helpers.tiny import GEMMA3_4B, QWEN3_30B
 
 
 def edit(folder, tensors=None, **config):
@@ -229,3 +180,43 @@ def test_experts_that_are_saved_in_one_tensor_load_as_those_saved_apart(tmp_path
     together = write(tmp_path / "together", "qwen3_moe", save_original_format=False)
     assert any(name.endswith("gate_up_proj") for name in safetensors.numpy.load_file(together / "model.safetensors"))
     jax.tree.map(np.testing.assert_array_equal, load(together, fsdp=2, tensor=2)[2], load(apart)[2])
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    folder = write(tmp_path, "llama", max_shard_size="40KB")
+    return folder, sorted(folder.glob("*.safetensors"))
+
+
+def test_the_index_decides_which_copy_of_a_tensor_counts(sharded):
+    folder, (first, *_, last) = sharded
+    expected, tensors = ours(folder), safetensors.numpy.load_file(first)
+    stale = {name: np.zeros_like(tensor) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(last) | stale, last)
+    np.testing.assert_array_equal(ours(folder), expected)
+
+
+def test_a_shard_that_is_missing_or_lacks_its_tensor_is_named(sharded):
+    folder, (first, *_, last) = sharded
+    safetensors.numpy.save_file(safetensors.numpy.load_file(last) | safetensors.numpy.load_file(first), last)
+    safetensors.numpy.save_file({"other": np.zeros(1)}, first)
+    with pytest.raises(ValueError, match=f"{first.name}, which does not hold"):
+        load(folder)
+    first.unlink()
+    with pytest.raises(ValueError, match=first.name):
+        load(folder)
+
+
+@pytest.mark.slow
+def test_a_hub_that_does_not_answer_is_a_fault_that_may_heal(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        command = [sys.executable, "-m", "experiments.evaluate", "--config=lab", "--config.model.name=some/model"]
+        env = {**os.environ, **hub, "TURNCREDIT_RETRY_STATUS": "75"}
+        done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 75 and "hub does not answer" in done.stderr

@@ -10,7 +10,7 @@ from envs import Task
 from rl.policy import load_policy
 from rl.settings import Mesh, Settings
 from sampling.settings import Sampling
-from tests.tiny import TASKS, Chatter, plain_logits, tool_env
+from tests.helpers.tiny import TASKS, Chatter, plain_logits, tool_env
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -10,11 +9,11 @@ import sentencepiece
 from models import huggingface
 from models.scratch import scratch_tokenizer
 from sampling.chat.tokens import Chat
-from tests import tiny
-from tests.models.test_families import TEMPLATES
-from tests.models.test_huggingface import CONFIGS
+from tests.helpers import ROOT, tiny
+from tests.helpers.chats import TEMPLATES
+from tests.helpers.checkpoints import CONFIGS
 
-TEXT = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
+TEXT = (ROOT / "LICENSE").read_text().splitlines()
 NAMED = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>", "unk_token": "<unk>"}
 SAID = ("system", "Be brief."), ("user", "Is the software  free?\n\nIn 東京?"), ("assistant", "Yes"), ("user", "Why?")
 

@@ -23,8 +23,7 @@ from rl.start import check_needs
 from rl.trainer import Trainer
 from rl.update.optimizer import AdamW
 from sampling import Source
-from tests import tiny
-from tests.rl.audit import paths
+from tests.helpers import paths, tiny
 
 
 def plain_values(model, params, base, tokens):

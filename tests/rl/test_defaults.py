@@ -13,7 +13,7 @@ from models.backend import REHEARSAL
 from rl.policy import make_body
 from rl.run.workdir import Writer, locate
 from sampling.decoding.layout import Layout
-from tests import tiny
+from tests.helpers import tiny
 
 
 def sizes(config, shape=QWEN_1_5B | {"num_hidden_layers": 2}, **keys):

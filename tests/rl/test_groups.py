@@ -1,29 +1,15 @@
-import dataclasses
 import random
 
 import numpy as np
 import pytest
 
 import rl
-from envs import Call, Reply, Task
 from rl.credit import dr_grpo, token_discount
 from rl.groups import to_group
 from rl.run.alarms import Alarms
 from rl.run.metrics import pass_at_k, summarise
 from rl.stages.group_rewards import with_group_rewards
-from sampling import Episode, Segment
-from sampling.episode import ScoredTurn
-
-
-def episode(group, sample, reward, sources=(0, 1, 1, 2, 2, 2, 1), query="", **fields):
-    size = len(sources)
-    turn = np.cumsum(np.diff(np.array(sources) == 1, prepend=0) == 1) - 1
-    columns = {"tokens": [2] * size, "source": sources, "turn": turn, "logp": [0] * size, "entropy": [0] * size}
-    turns = (ScoredTurn(Reply(""), (Call("search", {"query": query}, ""),)), ScoredTurn(Reply("")))
-    task, segments = Task("same id", f"question {group}"), (Segment.of({**columns, "text": "x" * size}),)
-    return dataclasses.replace(
-        Episode(task, group, sample, (), False, segments, turns, {"r": reward}, {}, "done"), **fields
-    )
+from tests.helpers.episodes import episode
 
 
 def test_groups_come_from_the_batch_and_not_from_ids_or_order():

@@ -4,7 +4,6 @@ import gc
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
@@ -13,7 +12,7 @@ from experiments import devices, runs
 from models.backend import JOBS
 from rl.policy import checked_parts, open_model
 from rl.run.workdir import locate
-from tests import kernels, tiny
+from tests.helpers import ROOT, kernels, tiny
 
 ALL_XLA = dict.fromkeys(JOBS, "xla")
 QUICK = {"steps": 1, "eval__tasks": 0, "eval__sampled_tasks": 0}
@@ -77,8 +76,8 @@ def test_a_kernel_of_another_device_is_refused():
 @pytest.mark.parametrize(("processes", "kernel"), [(1, "triton"), (2, "xla")])
 def test_hosts_take_a_kernel_only_if_it_passes_on_all(tmp_path, processes, kernel):
     command = [sys.executable, "-m", "launch.local", f"--processes={processes}", "--devices=1", "--"]
-    command += ["--config=tests/kernels.py", f"--workdir={tmp_path / 'run'}"]
-    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"NOTES": str(tmp_path)}, "timeout": 600}
+    command += ["--config=tests/helpers/kernels.py", f"--workdir={tmp_path / 'run'}"]
+    options = {"cwd": ROOT, "env": os.environ | {"NOTES": str(tmp_path)}, "timeout": 600}
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     assert [path.read_text() for path in tmp_path.glob("host*")] == [kernel] * processes

@@ -17,7 +17,7 @@ from experiments.config import to_settings
 from experiments.viewer import view
 from rl.start import start
 from sampling import Source
-from tests import tiny, whispers
+from tests.helpers import tiny, whispers
 
 
 def begun(**changes):

@@ -10,7 +10,9 @@ from rl.audit import audit
 from rl.credit import broadcast
 from rl.groups import advantages, lineage
 from sampling.settings import Forks
-from tests.rl.audit.paths import TASKS, Exact, Paths, path_of
+from tests.helpers.paths import TASKS, Exact, Paths, path_of
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.fixture(scope="module")

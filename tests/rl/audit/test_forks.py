@@ -11,9 +11,10 @@ from rl.annotate import answer_logp
 from rl.learner import Learner
 from rl.trainer import Trainer
 from sampling.settings import Forks
-from tests import tiny
-from tests.rl.audit.paths import SETTINGS, TASKS, Paths
+from tests.helpers import tiny
+from tests.helpers.paths import SETTINGS, TASKS, Paths
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 GROWING = partial(Paths, restart=False)
 
 

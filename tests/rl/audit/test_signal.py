@@ -12,8 +12,10 @@ from rl.audit import audit
 from rl.audit.signal import signal, sketch
 from rl.credit import reward_to_go
 from rl.groups import advantages, by_group
-from tests import tiny
-from tests.rl.audit.paths import MOVES, SETTINGS, TASKS, TURNS, Paths, path_of, pay, shown
+from tests.helpers import tiny
+from tests.helpers.paths import MOVES, SETTINGS, TASKS, TURNS, Paths, path_of, pay, shown
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.mark.parametrize(("angle", "noise", "batch"), [(0, 0.3, 1), (1, 0.3, 4), (1, 0.05, 1), (2.5, 0.2, 16)])

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl.credit import PRESETS, check_credit
-from tests.rl.credit.reference import advantages, pack, random_episodes
+from tests.helpers.reference import advantages, pack, random_episodes
 
 G, K, T = 8, 5, 16
 ARGUMENTS = {

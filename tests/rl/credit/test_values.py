@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl.credit import Group, gae, mt_ppo, ppo
-from tests.rl.credit.reference import pack, random_episodes, total
+from tests.helpers.reference import pack, random_episodes, total
 
 
 @pytest.mark.parametrize("preset", [gae, mt_ppo])

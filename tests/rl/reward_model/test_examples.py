@@ -17,7 +17,7 @@ from rl.reward_model.fitting import Data, calibrated
 from rl.run.workdir import Writer, locate
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
-from tests import tiny
+from tests.helpers import tiny
 
 ASKED, GOOD, BAD = (
     {"role": role, "content": text} for role, text in (("user", "Q?"), ("assistant", "A"), ("assistant", "B"))

@@ -27,7 +27,7 @@ from rl.update.network import Network
 from rl.update.optimizer import make_optimizer
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
-from tests import tiny
+from tests.helpers import tiny
 
 ENV = tiny.tool_env(turn_rewards={"useful": lambda t: 0.25}, outcome_rewards={"won": lambda t: 1})
 

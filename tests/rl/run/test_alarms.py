@@ -1,17 +1,20 @@
 """The warnings of an exploited reward and of a dummy call: when they come, and when they do not."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 
-from envs import Task
+from envs import Reply, Suite, Task, ToolEnv
 from envs.rewards import tool_ran
+from experiments import runs
 from rl.run.alarms import Alarms
 from rl.run.metrics import summarise
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
-from tests import tiny
+from tests.helpers import tiny
+from tests.helpers.tiny import ONE_LAYER, broken
 
 RAMP = np.linspace(0, 1, 60)
 
@@ -75,3 +78,15 @@ def test_a_warning_that_comes_and_goes_is_given_once_and_counted_at_the_end(capl
     assert caplog.text.count("No group has any signal") == 1
     alarms.once.conclude()
     assert "This held in 100 steps: No group has any signal" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_run_whose_tool_nearly_always_raises_says_so_with_a_traceback(tmp_path, caplog, capsys):
+    class AlwaysCalls(ToolEnv):
+        def step(self, reply, clip):
+            return super().step(Reply("<broken>a</broken>"), clip)
+
+    suite = Suite(tiny.TASKS, (), functools.partial(AlwaysCalls, tools=[broken]))
+    runs.train(tiny.config(**ONE_LAYER, suite=lambda: suite), tmp_path)
+    assert caplog.text.count("nearly always fails") == 1 and 'return {}["the missing key"]' in caplog.text
+    assert "calls failed" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import pytest
 
 import rl
 from experiments import optax_text, rate_changes, runs
-from tests import tiny
+from tests.helpers import tiny
 
 QUIET = {"model__layers": 1, "eval__tasks": 0, "eval__sampled_tasks": 0}
 

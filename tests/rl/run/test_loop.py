@@ -9,6 +9,7 @@ import signal
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import rl
@@ -20,7 +21,7 @@ from rl.run import workdir as files
 from rl.settings import Model, Settings
 from rl.start import check_needs
 from sampling import Forks
-from tests import tiny
+from tests.helpers import tiny
 
 RUN = {"steps": 4, "warmup__steps": 2, "loss__kl": 0.1, "checkpoint__every": 1, "checkpoint__keep": 9, "eval__every": 2}
 RUN["model__layers"] = 1
@@ -292,3 +293,17 @@ def test_a_size_that_a_stored_model_ignores_is_warned_of(tmp_path, caplog):
 def test_the_warm_up_trains_on_no_mangled_demonstration(tmp_path, replies, message):
     with pytest.raises(ValueError, match=message):
         train(tmp_path, suite=lambda: Suite(tiny.TASKS, (), tiny.Chatter, lambda task, random: replies))
+
+
+@pytest.mark.parametrize("error", [OSError(5, "Input/output error"), ValueError("UNAVAILABLE: 503"), MemoryError()])
+def test_a_read_that_fails_once_sets_no_checkpoint_aside(copy, unbroken, monkeypatch, error):
+    def fail(*args, **kwargs):
+        monkeypatch.undo()
+        raise error
+
+    rows = rl.load_metrics(copy)
+    monkeypatch.setattr(ocp.Checkpointer, "restore", fail)
+    with pytest.raises(OSError, match="left as it is"):
+        train(copy)
+    assert rl.load_metrics(copy) == rows and not list(copy.glob("checkpoints/damaged*"))
+    assert_same_run(copy, train(copy), unbroken)

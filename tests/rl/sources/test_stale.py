@@ -18,8 +18,8 @@ from envs import Suite, Task
 from experiments import runs
 from rl.sources.stale import choose, spare_groups
 from rl.update.optimizer import AdamW
-from tests import tiny
-from tests.rl.update.test_policy import padded
+from tests.helpers import tiny
+from tests.helpers.updates import padded
 
 TASKS = [Task(str(number), f"Question {number}?") for number in range(8)]
 

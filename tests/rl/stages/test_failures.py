@@ -26,8 +26,8 @@ from experiments.configs import base
 from rl.run.metrics import summarise
 from rl.stages.failures import with_blame
 from sampling.settings import Request
-from tests import tiny
-from tests.servers import serving
+from tests.helpers import tiny
+from tests.helpers.servers import serving
 
 TASK = Task("sum", "Two and five?", ("7",))
 CREDITS = "reward_to_go", "mt_grpo", "grpo_or", "grpo_mr", "gdpo", "rloo"
@@ -84,7 +84,7 @@ def test_junk_that_makes_a_parser_raise_ranks_below_every_answer(parser, others)
         assert junk < min(answers), credit
     row = summarise(episodes)
     assert (row["faults/policy"], row["faults/world"], row["faults/invalid"]) == (1, 0, 0)
-    assert row["right"] == others.count(7) / 4 and "test_blame.py" in episodes[-1].error
+    assert row["right"] == others.count(7) / 4 and "test_failures.py" in episodes[-1].error
 
 
 @pytest.mark.parametrize("answer", ["nan", "1e20", "1e39"])

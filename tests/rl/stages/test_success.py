@@ -15,7 +15,7 @@ from experiments.compare import compare
 from rl.calibrate import calibrate
 from rl.run.metrics import pass_at_k, summarise
 from rl.stages.success import with_success
-from tests import tiny
+from tests.helpers import tiny
 
 TASKS = [Task(str(n), f"Question {n}?", ("SELECT 1",)) for n in range(3)]
 

@@ -17,7 +17,7 @@ from rl.update import passes
 from rl.update.layerwise import Layerwise
 from rl.update.losses import cross_entropy
 from rl.update.packing import Scored
-from tests import tiny
+from tests.helpers import tiny
 
 
 @pytest.mark.slow

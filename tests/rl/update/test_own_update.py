@@ -11,9 +11,9 @@ import pytest
 
 from experiments import runs
 from rl.update import schedule
-from tests import tiny
-from tests.rl.update.test_policy import batch, learn, moved, padded, plain_gradient
-from tests.tiny import distance
+from tests.helpers import tiny
+from tests.helpers.tiny import distance
+from tests.helpers.updates import batch, learn, moved, padded, plain_gradient
 
 
 def clipped(tokens):

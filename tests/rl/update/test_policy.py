@@ -2,54 +2,20 @@
 
 import contextlib
 import dataclasses
-import functools
-from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from rl.learner import Learner
-from rl.policy import load_policy
 from rl.run.checkpoints import Checkpoints, restore
 from rl.run.workdir import locate
 from rl.settings import Loss
 from rl.update import passes
 from rl.update.policy import token_weights
-from sampling import Source
-from tests import tiny
-from tests.tiny import distance
-
-
-@functools.cache
-def batch():
-    """Episodes with shared prompts, one twice over with other advantages, one with none and one invalid."""
-    episodes = tiny.policy().sample(tiny.Chatter, tiny.TASKS[:3], 4, seed=0)
-    episodes += [dataclasses.replace(episodes[0], sample=4), dataclasses.replace(episodes[1], sample=5, error="lost")]
-    random = np.random.default_rng(0)
-    return episodes, [random.normal(size=len(e.policy_tokens("turn"))) * (n != 2) for n, e in enumerate(episodes)]
-
-
-def padded(episode, values):
-    (segment,) = episode.segments
-    row = np.zeros(256, np.float32)
-    row[np.flatnonzero(segment.source == Source.POLICY)] = values
-    return row[1:]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@functools.partial(jax.grad, argnums=2)
-def plain_gradient(model, loss, params, start, reference, base, tokens, mask, advantage):
-    logp, old, ref = (tiny.plain_logp(model, p, base, tokens, 0.7) for p in (params, start, reference))
-    ratio = jnp.exp(logp - old)
-    if loss.kind == "gspo":
-        ratio = jax.lax.stop_gradient(jnp.exp(jnp.sum(mask * (logp - old)) / mask.sum()) / jnp.exp(logp)) * jnp.exp(
-            logp
-        )
-    gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
-    return jnp.sum(mask * (loss.kl * (jnp.exp(ref - logp) + logp - ref - 1) - gain))
+from tests.helpers import tiny
+from tests.helpers.tiny import distance
+from tests.helpers.updates import batch, learn, moved, padded, plain_gradient
 
 
 def plain(settings, params, start, reference, base):
@@ -62,29 +28,6 @@ def plain(settings, params, start, reference, base):
         inputs = params, start, reference, base, tokens, padded(episode, 1), padded(episode, advantage)
         total = optax.tree.add_scale(total, share, plain_gradient(tiny.policy().body.model, loss, *inputs))
     return total
-
-
-@functools.cache
-def loaded(model, mesh, packing):
-    return load_policy(dataclasses.replace(tiny.settings(), model=model, mesh=mesh, packing=packing))
-
-
-def learn(settings, prepare=lambda state: state, advantages=None):
-    """The states before (on the host) and after an update, its metrics, and each step's weights and gradient."""
-    policy, steps = loaded(settings.model, settings.mesh, settings.packing), []
-    policy = dataclasses.replace(policy, params=jax.tree.map(jnp.copy, policy.params))
-    learner = Learner.of(settings, policy.body)
-    apply = type(learner.optimizer).apply
-
-    def spy(self, params, optimizer, grads, *rest):
-        steps.append(jax.tree.map(np.array, (params, grads)))
-        return apply(self, params, optimizer, grads, *rest)
-
-    state = prepare(learner.start(policy))
-    before = jax.tree.map(np.array, (state.policy.params, state.reference or state.policy.params, state.policy.base))
-    with mock.patch.object(type(learner.optimizer), "apply", spy):
-        state, metrics, spent = learner.update(state, batch()[0], advantages or batch()[1])
-    return before, state, metrics | spent, steps
 
 
 @pytest.mark.parametrize(
@@ -102,12 +45,6 @@ def test_gradients_are_those_of_the_plain_computation(layout):
         (params, reference, base), _, metrics, [(_, grads)] = learn(settings)
         assert distance(grads, plain(settings, params, params, reference, base)) < 1e-5
         assert metrics["logp_gap"] < 1e-5
-
-
-def moved(state):
-    params = jax.tree.map(lambda x: x + 0.02 * jnp.cos(jnp.arange(x.size)).reshape(x.shape), state.policy.params)
-    params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, state.policy.params))
-    return dataclasses.replace(state, policy=dataclasses.replace(state.policy, params=params))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from rl.settings import Mesh, Model, Settings
 from rl.update import passes
 from rl.update.fit import policy_sequences
 from rl.update.losses import cross_entropy
-from tests import tiny
+from tests.helpers import tiny
 
 ON_XLA = {"model__dtype": "float32", "model__attention": "xla", "packing__micro_batch": 128, "packing__shared": 64}
 NARROW = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 4, "intermediate_size": 4}

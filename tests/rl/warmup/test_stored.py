@@ -14,8 +14,8 @@ from models.huggingface import ModelFiles, export
 from models.scratch import scratch_config
 from rl.policy import load_policy
 from sampling.chat.examples import written_segments
-from tests import tiny
-from tests.sampling.chat.test_tokens import chat
+from tests.helpers import tiny
+from tests.helpers.chats import chat
 
 ADD = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 5}'}}

@@ -2,39 +2,19 @@ import functools
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from envs import Task, ToolEnv
 from envs.formats import Llama, Qwen
-from models.scratch import scratch_tokenizer
 from sampling.chat.tokens import CUT, HIDE, REPLY, Chat
 from sampling.playing.rollout import demonstrate
-from sampling.settings import Request, Sampling
-from tests import tiny
-
-SPECIAL = [
-    "<|im_start|>",
-    "<|im_end|>",
-    "<|begin_of_text|>",
-    "<|start_header_id|>",
-    "<|end_header_id|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-]
-UNFLAGGED = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
-QWEN_CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 5}}\n</tool_call>'
-LLAMA_CALL = '{"name": "add", "parameters": {"a": 2, "b": 5}}'
-
-
-@functools.cache
-def chat(family):
-    """The family's real template, as the trl package ships it, on a byte tokenizer with the family's markers."""
-    tokenizer = scratch_tokenizer(())
-    tokenizer.add_special_tokens({"bos_token": "<|begin_of_text|>", "extra_special_tokens": SPECIAL})
-    tokenizer.add_tokens([tokenizers.AddedToken(marker, special=False, normalized=False) for marker in UNFLAGGED])
-    tokenizer.chat_template = tiny.template(family)
-    return Chat(tokenizer, ())
+from sampling.settings import Request, Sampling, Template
+from tests.helpers import tiny
+from tests.helpers.chats import LLAMA_CALL, QWEN_CALL, SPECIAL, TEMPLATE, UNFLAGGED, chat
+from tests.helpers.episodes import PERU, played
 
 
 def add(a: int, b: int) -> int:
@@ -126,3 +106,64 @@ def test_a_flood_is_cut_to_whole_characters():
 def test_tools_are_written_into_the_messages_where_the_template_would_drop_them():
     ids = tiny.opened(chat("smollm2"), [{"role": "user", "content": "?"}], [{"function": {"name": "multiply"}}])
     assert '{"name": "multiply"}' in chat("smollm2").decode(ids)
+
+
+def sentencepiece(style, opening):
+    """A tokenizer with each of the ways in which SentencePiece models are converted."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if style == "prepend":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    else:
+        scheme = "first" if style == "swallowing" else style
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Metaspace(prepend_scheme=scheme, split=False)
+    alphabet = [chr(code) for code in (10, *range(33, 127))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=110, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(["go on now"] * 9, trainer)
+    markers = [tokenizers.AddedToken(m, normalized=False, rstrip=style == "swallowing") for m in ("<s>", "</s>")]
+    backend.add_special_tokens(markers)
+    return transformers.TokenizersBackend(
+        tokenizer_object=backend, chat_template=TEMPLATE.replace("{{ opening }}", opening)
+    )
+
+
+@pytest.mark.parametrize("opening", ["", "Chat:"])
+@pytest.mark.parametrize("style", ["first", "always", "prepend", "swallowing"])
+def test_a_tokenizer_that_marks_first_words_gives_the_ids_and_the_text_of_the_whole_chat(style, opening):
+    tokenizer = sentencepiece(style, opening)
+    replies, env = ["<echo>go on now</echo>", "go on now"], functools.partial(ToolEnv, tools=[tiny.echo], max_calls=2)
+    episode = demonstrate(
+        Request(env, Task("id", "go on now")), replies, Chat(tokenizer, (), Template(guide=False)), Sampling()
+    )
+    contents = "go on now", replies[0], "<result>go on now</result>", replies[1]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
+    text = tokenizer.apply_chat_template(messages, tokenize=False).removesuffix("\n")
+    assert episode.segments[0].tokens.tolist() == tokenizer.encode(text)
+    assert "".join(episode.segments[0].text) == (text.replace("</s>\n", "</s>") if style == "swallowing" else text)
+    assert [turn.reply.text for turn in episode.turns] == replies
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "llama3_1"])
+@pytest.mark.parametrize("content", [{"content": None}, {}])
+def test_a_tool_call_without_content_renders_as_the_template_alone_does(family, content):
+    def messages(argument):
+        calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": argument}}}]
+        asking = {"role": "assistant", "tool_calls": calls, **content}
+        return [{"role": "user", "content": "?"}, asking, {"role": "tool", "content": "7"}]
+
+    glue = chat(family)
+    assert (
+        tiny.opened(glue, messages(2))
+        == glue.tokenizer.apply_chat_template(messages(2), add_generation_prompt=True)["input_ids"]
+    )
+    marked = tiny.opened(glue, messages(glue.decode([glue.end_id])))
+    assert marked.count(glue.end_id) == tiny.opened(glue, messages(2)).count(glue.end_id)
+
+
+def test_tools_that_a_template_ignores_are_shown_whatever_the_prompt_says():
+    def search(query: str) -> str:
+        return query
+
+    env = functools.partial(ToolEnv, tools=[search], format=Qwen(), system="You are a research assistant.")
+    assert '"name": "search"' in "".join(played(env, PERU, ["Lima"], max_context=512).segments[0].text)

@@ -29,9 +29,9 @@ from sampling.playing.game_runner import demonstrate_game
 from sampling.playing.rollout import demonstrate
 from sampling.remote.sampler import Remote
 from sampling.settings import Request, Sampling, Template
-from tests import tiny
-from tests.sampling.chat.test_tokens import chat
-from tests.servers import serving
+from tests.helpers import tiny
+from tests.helpers.chats import chat
+from tests.helpers.servers import serving
 
 LIMITS = Sampling(max_turns=4, max_turn_tokens=600, max_result_tokens=200, max_context=6000)
 TASK = Task("t", "Where?", ("Cusco",))

@@ -13,8 +13,8 @@ from rl.policy import play
 from sampling import Forks
 from sampling.decoding.kv_cache import Lease, Prefixes, common_prefix
 from sampling.settings import Request, Sampling
-from tests import tiny
-from tests.tiny import TASKS, Chatter, gap, tokens
+from tests.helpers import tiny
+from tests.helpers.tiny import TASKS, Chatter, gap, tokens
 
 
 @given(st.integers(0, 1000), st.integers(6, 40))

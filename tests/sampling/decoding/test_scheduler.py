@@ -12,8 +12,8 @@ from sampling import Source
 from sampling.decoding.replica import Replica
 from sampling.decoding.scheduler import Interrupted
 from sampling.settings import Request
-from tests import tiny
-from tests.tiny import TASKS, Chatter, gap, tokens
+from tests.helpers import tiny
+from tests.helpers.tiny import TASKS, Chatter, gap, tokens
 
 
 def distinct_given(episodes):

@@ -12,8 +12,8 @@ from rl.policy import play
 from sampling import Episode, Forks, Source
 from sampling.playing.game_runner import demonstrate_game
 from sampling.settings import Request
-from tests import tiny
-from tests.whispers import OTHER, SECRETS, Whispers, game
+from tests.helpers import tiny
+from tests.helpers.whispers import OTHER, SECRETS, Whispers, game
 
 BOTH = {"ann": "policy", "bob": "policy"}
 

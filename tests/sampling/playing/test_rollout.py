@@ -10,13 +10,14 @@ import pytest
 
 from envs import Env, Outcome, Prompt, Step, Tagged, Task, ToolEnv
 from envs.rewards import exact_match
+from experiments import runs
 from models.scratch import scratch_tokenizer
 from rl.policy import play
 from sampling import Episode, Source
 from sampling.chat.tokens import Chat
 from sampling.settings import Request, Template
-from tests import tiny
-from tests.tiny import TASKS, scripted, tool_env
+from tests.helpers import tiny
+from tests.helpers.tiny import TASKS, scripted, tool_env
 
 END = "<|end|>"
 
@@ -193,3 +194,8 @@ def test_an_episode_survives_its_stored_form():
     again = Episode.from_json(json.loads(json.dumps(episode.to_json())))
     assert (again.task, again.turns, again.annotations) == (episode.task, episode.turns, episode.annotations)
     np.testing.assert_equal(vars(again.segments[0]), vars(episode.segments[0]))
+
+
+def test_step_0_can_be_sampled():
+    trainer, state = runs.load(tiny.config())
+    assert len(trainer.sample(state.policy, 0)) == 8

@@ -1,0 +1,17 @@
+"""Episodes in which the tiny model gives scripted replies."""
+
+from rl.policy import play
+from sampling.settings import Request
+from tests.helpers import tiny
+
+TASK = tiny.TASKS[0]
+CALLS = ["<echo>a</echo>", "<echo>b</echo>", "<answer>c</answer>"]
+
+
+def sample(env, count, replies=CALLS, **options):
+    script = [tiny.policy().sampler.chat.encode(reply) for reply in replies]
+    return play(tiny.policy(), [Request(env, TASK, sample=n, script=script, **options) for n in range(count)])[0]
+
+
+def results(episodes):
+    return [call.result for episode in episodes for turn in episode.turns for call in turn.calls]

@@ -1,0 +1,20 @@
+import jax
+import pytest
+
+from experiments.cli import use_compilation_cache
+from rl.policy import load_policy
+from tests.helpers.paths import SETTINGS
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    use_compilation_cache()
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="session")
+def policy():
+    return load_policy(SETTINGS)
