@@ -14,11 +14,13 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from experiments import cli, own_code, paired, rate_changes, runs, summary
-from experiments.arms import read_arms
+from experiments import cli, runs
+from experiments.comparison import paired, summary
+from experiments.comparison.arms import read_arms
 from experiments.config import to_settings
 from experiments.report import scores
-from experiments.stored_config import contrast, differences, settled, to_json
+from experiments.resuming import own_code, rate_changes
+from experiments.resuming.stored_config import contrast, differences, settled, to_json
 from rl.run.metrics import kind, measure_of
 from rl.run.migration import kept_defaults
 from rl.run.workdir import FORMAT, Writer, check_format, load_metrics, locate, replace, set_aside

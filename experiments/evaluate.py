@@ -9,9 +9,9 @@ from etils import epath
 
 from envs.protocol import Unavailable
 from experiments import cli, runs
-from experiments.answers import answers_table
 from experiments.config import to_settings
-from experiments.stored_config import to_json
+from experiments.outputs.answers import answers_table
+from experiments.resuming.stored_config import to_json
 from rl.evaluation import evaluate
 from rl.reward_model.scorer import load_scorers
 from rl.run.alarms import Once

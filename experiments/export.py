@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jax
 
-from experiments import cli, generation
+from experiments import cli
+from experiments.outputs import generation
 from models import huggingface
 from rl.policy import make_body, open_model
 from rl.run import base

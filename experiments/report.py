@@ -13,7 +13,8 @@ import numpy as np
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from experiments import cli, own_code, rate_changes
+from experiments import cli
+from experiments.resuming import own_code, rate_changes
 from experiments.viewer import render, view
 from rl.groups import by_group
 from rl.run.metrics import REPLACED, TRUE, kind, measure_of

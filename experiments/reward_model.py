@@ -14,10 +14,11 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from envs.data.ratings import Rated
-from experiments import cli, runs, summary
+from experiments import cli, runs
+from experiments.comparison import summary
 from experiments.config import to_settings
-from experiments.reward_plot import draw_quality
-from experiments.stored_config import contrast, differences, settled, to_json
+from experiments.outputs.reward_plot import draw_quality
+from experiments.resuming.stored_config import contrast, differences, settled, to_json
 from rl.critic import start_critic
 from rl.policy import Policy, load_policy
 from rl.reward_model import fitting

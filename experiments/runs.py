@@ -18,12 +18,13 @@ from ml_collections import ConfigDict
 
 from envs.protocol import EARLIER, Suite
 from envs.runtime.user_code import explain
-from experiments import devices, generation, own_code, rate_changes
 from experiments.cli import use_compilation_cache
 from experiments.config import to_settings
-from experiments.progress import Progress
+from experiments.outputs import generation
+from experiments.outputs.progress import Progress
 from experiments.report import write_report
-from experiments.stored_config import contrast, differences, settled, to_json
+from experiments.resuming import devices, own_code, rate_changes
+from experiments.resuming.stored_config import contrast, differences, settled, to_json
 from experiments.trackers import Trackers
 from rl.policy import Policy, load_policy
 from rl.reward_model.scorer import PLAN

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from experiments import cli
 from experiments.benchmark.jobs import JOBS
-from experiments.summary import markdown
+from experiments.comparison.summary import markdown
 from sampling.decoding.host_memory import peak_bytes
 
 SECONDS, GIGABYTES = 600, 4

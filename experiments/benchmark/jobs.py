@@ -17,7 +17,7 @@ from envs.tasks import load_tasks
 from experiments import runs
 from experiments.config import load_config, to_settings
 from experiments.report import write_report
-from experiments.stored_config import to_json
+from experiments.resuming.stored_config import to_json
 from experiments.viewer import view
 from rl.groups import advantages
 from rl.policy import play

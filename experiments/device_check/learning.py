@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments import devices
 from experiments.device_check.stage import Stage
+from experiments.resuming import devices
 from rl.run.checkpoints import saved_steps
 from rl.run.metrics import LARGE_GAP, kind
 from rl.run.workdir import load_metrics, locate

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import jax
 
-from experiments import cli, devices
+from experiments import cli
 from experiments.benchmark import limits
 from experiments.benchmark.shapes import TOKENIZER
 from experiments.benchmark.workloads import Workload, medians, peak_gb, steps
 from experiments.device_check.stage import Stage
+from experiments.resuming import devices
 from models.huggingface import load_params
 from rl.policy import Policy, checked_parts, open_model
 from rl.run.metrics import LARGE_GAP

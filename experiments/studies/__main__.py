@@ -5,7 +5,8 @@ import json
 import re
 from pathlib import Path
 
-from experiments import cli, summary
+from experiments import cli
+from experiments.comparison import summary
 from experiments.studies import (
     FIGURES,
     critic,

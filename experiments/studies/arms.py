@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from experiments import summary
 from experiments.compare import Arm, compare
+from experiments.comparison import summary
 from rl import load_metrics
 from rl.credit import Group, mt_grpo
 

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from experiments import summary
+from experiments.comparison import summary
 from experiments.studies import races
 
 SEEDS = 10

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from experiments import summary
+from experiments.comparison import summary
 from experiments.configs import dilemma
 from experiments.studies.arms import at, train
 

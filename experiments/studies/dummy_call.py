@@ -18,7 +18,7 @@ import rl
 from envs import Suite, Task, ToolEnv
 from envs.rewards import evidence_found, exact_match, retrieval_hit, tool_ran, tool_use
 from envs.suites.retrieval import split_tasks
-from experiments import summary
+from experiments.comparison import summary
 from experiments.configs import lab
 from experiments.studies.arms import paying, train
 from rl.run.alarms import Alarms

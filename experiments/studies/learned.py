@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from experiments import reward_model, summary
+from experiments import reward_model
 from experiments.compare import changed
+from experiments.comparison import summary
 from experiments.configs import lab
 from experiments.studies.arms import at, train
 from rl import load_metrics

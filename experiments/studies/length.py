@@ -18,7 +18,7 @@ from envs import Suite, Task, ToolEnv
 from envs.budgets import near_target, with_length_targets
 from envs.rewards import exact_match
 from envs.suites.retrieval import split_tasks
-from experiments import summary
+from experiments.comparison import summary
 from experiments.configs import lab
 from experiments.studies.arms import at, paying, train
 

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from experiments import summary
+from experiments.comparison import summary
 from experiments.configs import squad
 from experiments.studies.arms import at, curves_figure, train
 

@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from envs.suites.games import random_poker
-from experiments import runs, summary
+from experiments import runs
 from experiments.compare import changed
+from experiments.comparison import summary
 from experiments.configs import kuhn
 from experiments.studies.arms import at
 from experiments.studies.kuhn_values import UNIFORM, Strategy, best_response, exploitability, strategy_of, value

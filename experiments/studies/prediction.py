@@ -20,7 +20,8 @@ from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 from scipy import stats
 
-from experiments import paired, runs, summary
+from experiments import runs
+from experiments.comparison import paired, summary
 from experiments.studies import dials, horizons, races, stored
 from rl.audit import audit
 from rl.run.workdir import locate, replace

@@ -20,8 +20,9 @@ from matplotlib.ticker import NullLocator
 from ml_collections import ConfigDict
 
 from envs.suites.cues import Drill
-from experiments import paired, runs, summary
+from experiments import runs
 from experiments.compare import changed
+from experiments.comparison import paired, summary
 from experiments.configs import cues
 from rl import State, Trainer
 from rl.credit import Group, mt_grpo, reward_to_go

@@ -12,11 +12,12 @@ from ml_collections import ConfigDict
 
 from envs.data.ratings import Rated
 from envs.rewards import normalize
-from experiments import reward_model, runs, summary
+from experiments import reward_model, runs
 from experiments.compare import changed
+from experiments.comparison import summary
 from experiments.configs import reward_model as scorer
 from experiments.configs import squad
-from experiments.reward_plot import draw_reliability, draw_roc
+from experiments.outputs.reward_plot import draw_reliability, draw_roc
 from rl.credit import Group
 from rl.reward_model.calibration import auc, quality
 from rl.reward_model.examples import Source, read_examples, split_by_task

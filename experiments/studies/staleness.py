@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
-from experiments import summary
+from experiments.comparison import summary
 from experiments.configs import lab
 from experiments.studies.arms import at, curves_figure, train
 

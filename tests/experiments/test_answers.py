@@ -41,7 +41,7 @@ def test_evaluate_writes_a_table_of_its_answers(compared, monkeypatch):
     ],
 )
 def test_a_spreadsheet_shows_each_answer_as_text(text, shown):
-    from experiments.answers import answers_table
+    from experiments.outputs.answers import answers_table
 
     answered = episode(0, 0, -1, task=Task(text, text), turns=(ScoredTurn(Reply(""), answer=text),))
     (row,) = csv.DictReader(answers_table([answered]).decode("utf-8-sig").splitlines(keepends=True))

@@ -14,7 +14,7 @@ from envs import Replay, Suite
 from experiments import runs
 from experiments.compare import compare, main, redraw
 from experiments.config import load_config, to_settings
-from experiments.stored_config import to_json
+from experiments.resuming.stored_config import to_json
 from rl.credit import mt_grpo
 from rl.run.workdir import Writer, load_episodes, load_metrics, locate
 from tests.helpers import tiny

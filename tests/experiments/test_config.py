@@ -8,7 +8,7 @@ import pytest
 
 from experiments import cli, configs, runs
 from experiments.config import load_config, to_settings
-from experiments.stored_config import differences, to_json
+from experiments.resuming.stored_config import differences, to_json
 from rl.credit import gdpo, mt_grpo
 from tests.helpers import tiny
 

@@ -16,7 +16,7 @@ def test_a_fault_of_tensorboard_warns_once_and_training_goes_on(tmp_path, caplog
 
 
 def test_a_write_of_events_that_hangs_holds_up_one_row_only(tmp_path, monkeypatch, caplog):
-    from experiments import events
+    from experiments.outputs import events
 
     calls, release = [], threading.Event()
     monkeypatch.setattr(events, "TIMEOUT", 0.2)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from experiments.config import load_config, to_settings
-from experiments.own_code import fingerprints
+from experiments.resuming.own_code import fingerprints
 
 CONFIG = """
 import re

@@ -13,7 +13,7 @@ from envs.suites.almanac import almanac
 from experiments import runs
 from experiments.config import load_config
 from experiments.report import write_report
-from experiments.stored_config import to_json
+from experiments.resuming.stored_config import to_json
 from rl.run.workdir import Writer, locate
 from rl.settings import Settings
 from sampling.decoding.scheduler import Interrupted

@@ -13,8 +13,8 @@ import pytest
 from envs import Reply, Suite, Task, ToolEnv
 from envs.judge_server import ServerJudge
 from experiments.config import load_config, to_settings
-from experiments.own_code import fingerprints
-from experiments.stored_config import differences, to_json
+from experiments.resuming.own_code import fingerprints
+from experiments.resuming.stored_config import differences, to_json
 from rl.credit import broadcast, mt_grpo
 from tests.helpers import ROOT, tiny
 from tests.helpers.servers import serving

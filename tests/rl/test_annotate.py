@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from envs import Task, ToolEnv, keep_last
-from experiments.stored_config import differences, to_json
+from experiments.resuming.stored_config import differences, to_json
 from models.huggingface import export
 from rl import annotate
 from rl.annotate import answer_logp, teacher

@@ -8,7 +8,7 @@ from experiments import runs
 from experiments.benchmark.shapes import QWEN_1_5B
 from experiments.compare import _as_stored
 from experiments.config import load_config, to_settings
-from experiments.stored_config import differences, settled, to_json
+from experiments.resuming.stored_config import differences, settled, to_json
 from models.backend import REHEARSAL
 from rl.policy import make_body
 from rl.run.workdir import Writer, locate

@@ -8,7 +8,8 @@ import sys
 import jax
 import pytest
 
-from experiments import devices, runs
+from experiments import runs
+from experiments.resuming import devices
 from models.backend import JOBS
 from rl.policy import checked_parts, open_model
 from rl.run.workdir import locate

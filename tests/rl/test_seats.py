@@ -12,8 +12,8 @@ import safetensors.numpy
 
 import rl
 from experiments import export, runs
-from experiments.answers import answers_table
 from experiments.config import to_settings
+from experiments.outputs.answers import answers_table
 from experiments.viewer import view
 from rl.start import start
 from sampling import Source

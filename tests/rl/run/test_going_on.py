@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import rl
-from experiments import optax_text, rate_changes, runs
+from experiments import runs
+from experiments.resuming import optax_text, rate_changes
 from tests.helpers import tiny
 
 QUIET = {"model__layers": 1, "eval__tasks": 0, "eval__sampled_tasks": 0}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from experiments.config import to_settings
-from experiments.stored_config import to_json
+from experiments.resuming.stored_config import to_json
 from rl.update.losses import PolicyLoss
 from tests.helpers import tiny
 

@@ -13,7 +13,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from envs.masking import MASK, bound_arguments, is_secret, without_secrets
-from experiments import optax_text
+from experiments.resuming import optax_text
 from rl.credit.presets import resolve
 from rl.defaults import compute_type
 from rl.run.migration import DEFAULTS, kept_defaults, with_keys

@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from experiments.code_facts import facts
+from experiments.resuming.code_facts import facts
 from rl.reward_model.scorer import CALIBRATION, FOLDER, entries
 from rl.run.workdir import FORMAT, check_format, locate, replace
 from rl.settings import Settings

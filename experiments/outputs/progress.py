@@ -13,7 +13,7 @@ from rich.text import Text
 
 from envs.runtime.user_code import printable
 from envs.tools import FAULTS
-from experiments.events import Events
+from experiments.outputs.events import Events
 from rl.run.metrics import kind, measure_of
 from rl.settings import Settings
 from sampling.episode import Episode, Source

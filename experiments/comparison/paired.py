@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from experiments.answers import as_text
-from experiments.summary import SPLITS, Arms, Run, cell, interval, markdown, t_margin
+from experiments.comparison.summary import SPLITS, Arms, Run, cell, interval, markdown, t_margin
+from experiments.outputs.answers import as_text
 
 TARGET = 0.9
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.summary import COLOURS, tidy
+from experiments.comparison.summary import COLOURS, tidy
 
 
 def draw_quality(rows: Sequence[Mapping[str, Any]], results: Mapping[str, Any]) -> Figure:

@@ -6,8 +6,8 @@ from typing import Any
 
 from etils import epath
 
-from experiments import optax_text
-from experiments.stored_config import differences
+from experiments.resuming import optax_text
+from experiments.resuming.stored_config import differences
 from rl.run.workdir import FORMAT, check_format, replace
 from rl.settings import Settings
 

@@ -1,0 +1,1 @@
+"""What the commands show and write for people and for other programs."""
