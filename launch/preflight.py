@@ -134,11 +134,9 @@ def _model_config(model: Model) -> dict[str, Any]:
     if model.name == SCRATCH:
         return open_model(model).config
     path = Path(model.name).expanduser()
-    return huggingface.read_json(
-        path
-        if path.is_file()
-        else huggingface.locate(model.name, "config.json", revision=model.revision) / "config.json"
-    )
+    if not path.is_file():
+        path = huggingface.locate(model.name, "config.json", revision=model.revision) / "config.json"
+    return huggingface.read_json(path)
 
 
 def _scorer_config(entry: RewardModel) -> dict[str, Any]:
@@ -150,12 +148,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m launch.preflight", description=__doc__)
     parser.add_argument("--topology", required=True, help="a TPU slice such as v5e:4x8, or GPUs such as h100:8")
     flags, config = cli.parse(parser)
-    settings, chip = to_settings(config), flags.topology.partition(":")[0]
+    settings = to_settings(config)
+    chip, _, size = flags.topology.partition(":")
     shape = r"[1-9]\d{0,3}" if chip == "h100" else r"[1-9]\d?(x[1-9]\d?){1,2}"
-    if chip not in CHIPS or not re.fullmatch(rf"\w+:{shape}", flags.topology):
+    if chip not in CHIPS or not re.fullmatch(shape, size):
         raise ValueError(f"--topology={flags.topology}: expected one like v5e:4x8 or h100:8, of {', '.join(CHIPS)}.")
     read_architecture(model_config := _model_config(settings.model))
-    size = flags.topology.partition(":")[2]
     devices = compilers.h100s(int(size)) if chip == "h100" else compilers.tpu_slice(flags.topology)
     report = check(within_positions(settings, model_config), model_config, devices, CHIPS[chip])
     print(describe(flags.topology, report))

@@ -1,7 +1,6 @@
 """Trains on a Cloud TPU slice: creates it, ships this checkout, follows the logs, survives preemption, deletes it."""
 
 import argparse
-import contextlib
 import importlib.metadata
 import os
 import re
@@ -12,7 +11,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from subprocess import SubprocessError
@@ -20,21 +18,17 @@ from subprocess import SubprocessError
 from envs.runtime.user_code import is_users
 from experiments import cli
 from experiments.config import to_settings
-from launch.pod import ARCHIVE, RETRY_STATUS, UNREACHABLE, VARIABLES, Job, Pod
+from launch.pod import ARCHIVE, RETRY_STATUS, VARIABLES, Job, Pod
+from launch.supervisor import supervise
 
 SHIPPED = ("setup.py", "README.md", "models", "envs", "sampling", "rl", "experiments", "launch")
-GONE = (None, "SUSPENDING", "SUSPENDED", "DELETING", "FAILED")
-PATIENCE = 6
-"""Polls for which trouble is watched before it is judged: a preemption first looks like a crash, or like silence."""
 KEY = "~/.ssh/google_compute_engine"
 
 
-class OutOfTouch(OSError):
-    """Nothing is known of the job, so its slice is left as it is."""
-
-
-def check_agent() -> None:
+def check_gcloud() -> None:
     """gcloud copies to several workers only if the ssh agent holds its key, and says so too late."""
+    if not shutil.which("gcloud"):
+        raise OSError("gcloud is not on PATH. Install the Google Cloud CLI, or see the commands with --dry_run.")
     public = Path(f"{KEY}.pub").expanduser()
     held = subprocess.run(["ssh-add", "-L"], capture_output=True, text=True).stdout if shutil.which("ssh-add") else ""
     if not (public.exists() and set(public.read_text().split()[1:2]) & set(held.split())):
@@ -95,141 +89,11 @@ def check_extras(extras: Sequence[str]) -> None:
         raise ValueError(f"--extras names {unknown[0]!r}; expected some of {', '.join(known)}.")
 
 
-def wait_for_machines(pod: Pod, poll: float) -> bool:
-    """Waits in the queue, however long. False if the slice was taken away before it could be used."""
-    shown, failures = "", 0
-    while True:
-        try:
-            state, failures = pod.state(), 0
-        except SubprocessError:
-            if (failures := failures + 1) > PATIENCE:
-                raise
-        else:
-            if state == "FAILED":
-                raise OSError(
-                    f"The request for {pod.name} failed. Check the zone, the accelerator type and your quota."
-                )
-            if state == "ACTIVE" or state in GONE:
-                return state == "ACTIVE"
-            if state != shown:
-                print(f"{pod.name} is {(shown := state)}.", file=sys.stderr)
-        time.sleep(poll)
-
-
-def follow(pod: Pod, poll: float) -> int | None:
-    """Prints the logs until the job ends. Returns its exit status, or None if it lost its machines."""
-    trouble, silences = 0, 0
-    while True:
-        statuses: list[str] = []
-        with contextlib.suppress(SubprocessError):
-            if pod.state() in GONE:
-                return None
-            statuses = pod.statuses()
-            print(pod.new_lines(), end="", flush=True)
-        if set(statuses) == {"0"}:
-            return 0
-        if ended := set(statuses) - {"running", "0", UNREACHABLE}:
-            trouble += 1
-        elif statuses and UNREACHABLE not in statuses:
-            trouble = silences = 0
-        elif (silences := silences + 1) > 20 * PATIENCE:  # The fault may be on this side, and says nothing of the job.
-            raise OutOfTouch(f"{pod.name} has not answered for {silences * poll:g} s.")
-        if ended and trouble >= PATIENCE:
-            # Someone's Ctrl-C on a worker is final. A SIGTERM there announces maintenance or a preemption.
-            if "130" not in ended and {"lost", "143", UNREACHABLE} & set(statuses):
-                return None
-            # JAX aborts the workers that wait for a failed one, so the most final status is the cause.
-            return next((code for code in (130, 2, 1, RETRY_STATUS) if str(code) in ended), 1)
-        time.sleep(poll)
-
-
-def follow_with_retries(pod: Pod, flags: argparse.Namespace, job: Job) -> int | None:
-    """`follow`. After a fault that may heal, the job waits and then resumes on the same slice."""
-    for retry in range(flags.retries):
-        if (status := follow(pod, flags.poll)) != RETRY_STATUS:
-            return status
-        wait = min(2**retry, 10) * flags.poll
-        print(f"The fault may heal. Training resumes in {wait:g} s ({retry + 1} of {flags.retries}).", file=sys.stderr)
-        time.sleep(wait)
-        try:
-            pod.reset()
-            pod.start(job.train_flags)
-        except SubprocessError:
-            return None
-    return 1 if (status := follow(pod, flags.poll)) == RETRY_STATUS else status
-
-
-def attempt(pod: Pod, flags: argparse.Namespace, job: Job, may_be_running: bool) -> int | None:
-    """One slice, from the queue to the job's end, as `follow` reports it."""
-    try:
-        if not wait_for_machines(pod, flags.poll):
-            return None
-        is_idle = not may_be_running or set(pod.statuses()) == {"lost"}
-    except SubprocessError:
-        if may_be_running:
-            raise OutOfTouch(f"{pod.name} does not answer.") from None
-        raise
-    try:
-        if is_idle:
-            pod.install(job)
-            pod.start(job.train_flags)
-    except SubprocessError:
-        for _ in range(PATIENCE):
-            if pod.state() in GONE:
-                return None
-            time.sleep(flags.poll)
-        raise
-    try:
-        return follow_with_retries(pod, flags, job)
-    except KeyboardInterrupt:
-        print("Saving a checkpoint, then deleting the slice. Ctrl-C again skips the checkpoint.", file=sys.stderr)
-        with contextlib.suppress(SubprocessError):
-            pod.stop()
-            for _ in range(10 * PATIENCE):
-                if "running" not in pod.statuses():
-                    break
-                time.sleep(flags.poll)
-        raise
-
-
-def supervise(pod: Pod, flags: argparse.Namespace, job: Job) -> int:
-    """Trains on one slice after another, until the job itself ends. Returns its exit status."""
-    if (exists := pod.state() is not None) and not flags.attach:
-        raise ValueError(f"--name={pod.name} exists already. Choose another, or take it over with --attach.")
-    for restart in range(flags.restarts + 1):
-        is_unknown = False
-        try:
-            if is_new := bool(restart or not exists):
-                pod.create(flags.accelerator_type, flags.runtime_version, flags.spot)
-            if (status := attempt(pod, flags, job, may_be_running=not is_new)) is not None:
-                return status
-            print(f"{pod.name} was preempted or lost.", file=sys.stderr)
-        except OutOfTouch as error:
-            is_unknown = True
-            raise OutOfTouch(f"{error} It is left running, and costs money. Take it over with --attach.") from None
-        finally:
-            if not is_unknown:
-                tear_down(pod, flags.poll)
-    raise OSError(f"Gave up after --restarts={flags.restarts}. The same command resumes.")
-
-
-def tear_down(pod: Pod, poll: float) -> None:
-    """Deletes the slice, which Cloud TPU refuses while it is being provisioned or suspended."""
-    print(f"Deleting {pod.name}. If this is interrupted, it goes on costing money.", file=sys.stderr)
-    for _ in range(10 * PATIENCE):
-        with contextlib.suppress(SubprocessError):
-            if pod.state() is not None:
-                pod.delete()
-            return
-        time.sleep(poll)
-    raise OSError(f"{pod.name} may still cost money. Delete it: gcloud compute tpus queued-resources delete --force.")
-
-
 def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def main() -> None:
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m launch.tpu", description=__doc__, allow_abbrev=False)
     parser.add_argument("--name", required=True, help="of the queued resource and its node")
     parser.add_argument("--zone", required=True)
@@ -253,36 +117,48 @@ def main() -> None:
         raise ValueError(f"--restarts={flags.restarts} must be at least 0, and --poll={flags.poll} from 0 to 3600.")
     if flags.retries < 0:
         raise ValueError(f"--retries={flags.retries} must be at least 0.")
-    names, extras = (" ".join(given or ()).replace(",", " ").split() for given in (flags.env, flags.extras))
-    if extras:
+    return flags
+
+
+def _listed(given: Sequence[str] | None) -> list[str]:
+    """The names in a flag that may be repeated, with commas or spaces between them."""
+    return " ".join(given or ()).replace(",", " ").split()
+
+
+def _print_commands(pod: Pod, flags: argparse.Namespace, job: Job) -> None:
+    """Those of a run in which nothing goes wrong."""
+    pod.create(flags.accelerator_type, flags.runtime_version, flags.spot)
+    pod.state()
+    pod.install(job)
+    pod.start(job.train_flags)
+    for command in (pod.statuses, pod.new_lines, pod.delete):
+        command()
+
+
+def main() -> None:
+    flags = _parse()
+    if extras := _listed(flags.extras):
         check_extras(extras)
-    config, pod = check(flags.train_flags), Pod(flags.name, flags.zone, flags.project, flags.dry_run)
-    if not flags.dry_run and not shutil.which("gcloud"):
-        raise OSError("gcloud is not on PATH. Install the Google Cloud CLI, or see the commands with --dry_run.")
+    config = check(flags.train_flags)
     if not flags.dry_run:
-        check_agent()
+        check_gcloud()
+    pod = Pod(flags.name, flags.zone, flags.project, flags.dry_run)
     signal.signal(signal.SIGTERM, _interrupt)
     with tempfile.TemporaryDirectory() as folder:
-        train_flags = [*flags.train_flags, *pack(archive := Path(folder, ARCHIVE), config)]
-        write_variables(variables := Path(folder, VARIABLES), names)
-        job = Job(archive, variables, extras, flags.setup, train_flags)
+        archive, variables = Path(folder, ARCHIVE), Path(folder, VARIABLES)
+        config_flag = pack(archive, config)
+        write_variables(variables, _listed(flags.env))
+        job = Job(archive, variables, extras, flags.setup, [*flags.train_flags, *config_flag])
         if flags.dry_run:
-            pod.create(flags.accelerator_type, flags.runtime_version, flags.spot)
-            pod.state()
-            pod.install(job)
-            pod.start(train_flags)
-            for command in (pod.statuses, pod.new_lines, pod.delete):
-                command()
-            return
+            return _print_commands(pod, flags, job)
         try:
             status = supervise(pod, flags, job)
         except SubprocessError as error:
             words = " ".join(getattr(error, "cmd", ())[:5])
             raise OSError(f"`{words}` failed; its message is above.") from None
     if status:
-        print(
-            f"error: Training ended with status {status}, which is no preemption. See the log above.", file=sys.stderr
-        )
+        message = f"error: Training ended with status {status}, which is no preemption. See the log above."
+        print(message, file=sys.stderr)
         sys.exit(status)
 
 

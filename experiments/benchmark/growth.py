@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-import json
 import os
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,6 +11,7 @@ from pathlib import Path
 
 from experiments import cli
 from experiments.benchmark.jobs import JOBS
+from experiments.benchmark.peers import figures_from
 from experiments.comparison.summary import markdown
 from sampling.decoding.host_memory import peak_bytes
 
@@ -23,13 +22,7 @@ SECONDS, GIGABYTES = 600, 4
 def measure(name: str, size: int) -> dict[str, float]:
     """A job's figures, from a new process."""
     command = [sys.executable, "-m", "experiments.benchmark.growth", f"--only={name}", f"--size={size}"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS)
-    except subprocess.TimeoutExpired:
-        raise OSError(f"{name} at {size:,} took over {SECONDS} s.") from None
-    if done.returncode:
-        raise OSError(f"{name} at {size:,} failed: {done.stderr[-1000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return figures_from(command, f"{name} at {size:,}", SECONDS)
 
 
 def _guard_memory() -> None:

@@ -31,16 +31,16 @@ def bandwidth() -> float:
     return 2 * x.nbytes / _best_seconds(jnp.negative, x, calls=4)
 
 
-def least_flop(a: Architecture, w: Workload) -> float:
+def least_flop(model: Architecture, workload: Workload) -> float:
     """A forward pass over each distinct token once, with the head at policy tokens and attention free."""
-    episodes = w.tasks * w.group
-    tokens = w.system + w.tasks * w.task + episodes * w.unshared
-    return 2 * (tokens * a.layers * a.layer_weights() + episodes * w.turns * w.reply * a.width * a.vocabulary)
+    tokens = workload.shared + workload.episodes * workload.unshared
+    decoded = workload.episodes * workload.turns * workload.reply
+    return 2 * (tokens * model.layers * model.layer_weights() + decoded * model.width * model.vocabulary)
 
 
-def least_decoding_bytes(a: Architecture, w: Workload, itemsize: int) -> float:
+def least_decoding_bytes(model: Architecture, workload: Workload, itemsize: int) -> float:
     """With all episodes in one batch, each step reads the weights that it uses and each distinct key and value once."""
-    mean_tokens = w.system + w.tasks * w.task + w.tasks * w.group * w.unshared / 2
-    weights = a.layers * a.layer_weights(w.tasks * w.group) + a.width * a.vocabulary
-    each_step = weights + a.keys_seen(mean_tokens) * 2 * a.kv_heads * a.head_size
-    return w.turns * w.reply * each_step * itemsize
+    mean_tokens = workload.shared + workload.episodes * workload.unshared / 2
+    weights = model.layers * model.layer_weights(workload.episodes) + model.width * model.vocabulary
+    each_step = weights + model.keys_seen(mean_tokens) * 2 * model.kv_heads * model.head_size
+    return workload.turns * workload.reply * each_step * itemsize

@@ -1,13 +1,25 @@
-"""Runs other trainers on a workload."""
+"""Takes figures from other processes, such as those of other trainers on a workload."""
 
 import dataclasses
 import json
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from experiments.benchmark.workloads import Workload
 
 SCRIPTS = {"trl": "torch_peer.py", "torch": "torch_peer.py", "tunix": "tunix_peer.py"}
+
+
+def figures_from(command: Sequence[str], title: str, seconds: float | None = None) -> dict[str, float]:
+    """The JSON on the last line that a command prints. `title` names the command in an error."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise OSError(f"{title} took over {seconds} s.") from None
+    if done.returncode:
+        raise OSError(f"{title} failed: {done.stderr[-1000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def run_peer(name: str, python: str, folder: Path | None, workload: Workload) -> dict[str, float]:
@@ -17,10 +29,7 @@ def run_peer(name: str, python: str, folder: Path | None, workload: Workload) ->
     """
     task = {"folder": str(folder), **dataclasses.asdict(workload)} | ({} if name == "tunix" else {"trainer": name})
     command = [python, str(Path(__file__).with_name(SCRIPTS[name])), json.dumps(task)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise OSError(f"The {name} peer failed: {done.stderr[-1000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return figures_from(command, f"The {name} peer")
 
 
 def beside(row: dict[str, float], name: str, peer: dict[str, float]) -> dict[str, float]:

@@ -41,16 +41,13 @@ class Straggler(NoiseEnv):
 
 def measure_stragglers(workload: Workload, settings: Settings, staleness: int) -> dict[str, float]:
     """Episodes trained on in a second, from an empty start to the last update. A step with instant tools compiles."""
-    episodes = workload.tasks * workload.group
-    # A sampled reply that is cut needs one more token to close it.
-    context = settings.sampling.max_context + workload.turns
-    limits = {
-        "max_context": context,
-        "rows": episodes * (staleness + 1),
-        "staleness": staleness,
-        "deterministic": False,
-    }
-    sampling = dataclasses.replace(settings.sampling, **limits)  # type: ignore[arg-type]
+    sampling = dataclasses.replace(
+        settings.sampling,
+        max_context=settings.sampling.max_context + workload.turns,  # A reply that is cut needs a token to close it.
+        rows=workload.episodes * (staleness + 1),
+        staleness=staleness,
+        deterministic=False,
+    )
     settings = dataclasses.replace(settings, sampling=sampling, batch=Batch(tasks=workload.tasks, group=workload.group))
     policy = load_policy(settings)
     noise, learner = Noise(policy.sampler.chat, workload), Learner.of(settings, policy.body)
@@ -70,5 +67,5 @@ def measure_stragglers(workload: Workload, settings: Settings, staleness: int) -
     seconds = time.perf_counter() - started
     names = "time/tools", "time/update", "turns", "lag/mean", "tokens/prefill"
     means = {name: float(np.mean([row.get(name, 0) for row in rows])) for name in names}
-    speed = {"episodes_per_s": STEPS * episodes / seconds, "step_s": seconds / STEPS, "staleness": staleness}
+    speed = {"episodes_per_s": STEPS * workload.episodes / seconds, "step_s": seconds / STEPS, "staleness": staleness}
     return speed | means | {"compile_s": first["time/compile"]}

@@ -13,7 +13,6 @@ import numpy as np
 
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Task
 from models.backend import backend_of
-from models.huggingface import ModelFiles
 from models.stopwatch import added
 from rl.groups import assigner, largest_shape
 from rl.learner import Learner
@@ -38,13 +37,22 @@ class Workload:
     result: int
 
     @property
+    def episodes(self) -> int:
+        return self.tasks * self.group
+
+    @property
+    def shared(self) -> int:
+        """The distinct tokens of all the prompts."""
+        return self.system + self.tasks * self.task
+
+    @property
     def unshared(self) -> int:
         """The tokens of an episode after its prompt."""
         return self.turns * (self.reply + self.result) - self.result
 
     def settings(self, base: Settings, slots: int | None = None) -> Settings:
         """Limits that just hold the workload, and a micro-batch of whole episodes that suits the device."""
-        episodes, shared = self.tasks * self.group, self.system + self.tasks * self.task
+        episodes, shared = self.episodes, self.shared
         usual = backend_of(jax.devices()[0]).defaults
         prefill, micro_batch = max(usual.prefill_tokens, 16 * episodes), usual.micro_batch
         sampling = Sampling(
@@ -121,11 +129,9 @@ class NoiseEnv(Env):
         return Outcome({"noise": self.noise.random.random()})
 
 
-def measure(
-    workload: Workload, settings: Settings, latency: float, repeats: int, update: bool, files: ModelFiles | None = None
-) -> dict[str, float]:
+def measure(workload: Workload, settings: Settings, latency: float, repeats: int, update: bool) -> dict[str, float]:
     """The median of some steps, after a short one that runs every program and is not counted."""
-    rows = steps(workload, settings, load_policy(settings, files), latency, update, short_first=True)
+    rows = steps(workload, settings, load_policy(settings), latency, update, short_first=True)
     first, *later = itertools.islice(rows, repeats + 1)
     return {**medians(later), "compile_s": first.get("time/compile", 0.0), "peak_gb": peak_gb()}
 

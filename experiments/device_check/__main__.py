@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -9,20 +10,35 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from experiments import cli
 from experiments.device_check.stage import Stage
 from models.backend import REHEARSAL
 
-LIMITS = {"learning": 140, "weights": 30, "kernels": 60, "short": 130, "warm": 40, "large": 110, "peer": 70}
-"""The stages, the most telling first, with their seconds. Together they stay within ten minutes."""
-NEEDS = {"kernels": ["weights"], "short": ["weights"], "warm": ["weights", "short"], "large": ["weights"]}
-NEEDS |= {"peer": ["weights", "short", "large"]}
+
+class Plan(NamedTuple):
+    module: str
+    seconds: int
+    needs: tuple[str, ...] = ()
+
+
+STAGES = {
+    "learning": Plan("learning", 140),
+    "weights": Plan("weights", 30),
+    "kernels": Plan("kernels", 60, needs=("weights",)),
+    "short": Plan("speed", 130, needs=("weights",)),
+    "warm": Plan("speed", 40, needs=("weights", "short")),
+    "large": Plan("speed", 110, needs=("weights",)),
+    "peer": Plan("peer", 70, needs=("weights", "short", "large")),
+}
+"""The most telling first. Together they stay within ten minutes."""
 
 
 def run_stage(stage: Stage, seconds: float) -> str:
     """How a stage ended. Nothing that it started outlives it, so the next one finds the device free."""
-    command = [sys.executable, "-u", "-m", "experiments.device_check.stages", stage.to_json()]
+    arguments = STAGES[stage.name].module, json.dumps(vars(stage))
+    command = [sys.executable, "-u", "-m", "experiments.device_check.stage", *arguments]
     rehearsal = {REHEARSAL: os.environ.get(REHEARSAL, "gpu")} if stage.small else {}
     process = subprocess.Popen(command, env=os.environ | rehearsal, start_new_session=True)
     try:
@@ -38,23 +54,23 @@ def run_stage(stage: Stage, seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.device_check", description=__doc__)
     parser.add_argument("--out", default="runs/gpu-check", help="the folder for the figures")
-    parser.add_argument("--stages", nargs="+", choices=LIMITS, help="by default all; each brings those that it needs")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, help="by default all; each brings those that it needs")
     parser.add_argument("--patience", type=float, default=1, help="a factor on every time limit")
     parser.add_argument("--small", action="store_true", help="small sizes, which a CPU runs with a GPU's programs")
     flags = parser.parse_args()
     if not flags.patience > 0:
         raise ValueError(f"--patience={flags.patience} is not valid: expected more than 0.")
-    wanted = {need for name in flags.stages or LIMITS for need in (name, *NEEDS.get(name, ()))}
+    wanted = {need for name in flags.stages or STAGES for need in (name, *STAGES[name].needs)}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     out, endings = Path(flags.out), {}
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [name for name in LIMITS if name in wanted]:
+        for name in [name for name in STAGES if name in wanted]:
             stage = Stage(name, str(out), scratch, flags.small)
             print(f"== {name}", flush=True)
             stage.begin()
             started = time.time()
-            endings[name] = run_stage(stage, LIMITS[name] * flags.patience)
+            endings[name] = run_stage(stage, STAGES[name].seconds * flags.patience)
             stage.add(ending=endings[name], stage_s=time.time() - started)
     cli.print_json(endings)
     if set(endings.values()) != {"passed"}:

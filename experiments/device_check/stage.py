@@ -1,11 +1,14 @@
-"""What a stage is told, and where it puts its figures."""
+"""What a stage is told, and where it puts its figures. As a command, this runs one stage."""
 
+import importlib
 import json
+import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from experiments import cli
 from experiments.benchmark.workloads import WORKLOADS, Workload
 from rl.run.workdir import locate, replace
 
@@ -20,9 +23,6 @@ class Stage:
     out: str
     scratch: str
     small: bool
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -59,3 +59,13 @@ class Stage:
 
     def _save(self, figures: dict[str, Any]) -> None:
         replace(locate(self.out) / f"{self.name}.json", json.dumps(figures, indent=1).encode())
+
+
+def _run() -> None:
+    """Only the stage's own module is imported, so a missing package fails no other."""
+    module, fields = sys.argv[1:]
+    importlib.import_module(f"experiments.device_check.{module}").run(Stage(**json.loads(fields)))
+
+
+if __name__ == "__main__":
+    cli.run(_run)

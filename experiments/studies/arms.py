@@ -1,31 +1,59 @@
-"""What the studies share: training their arms, and reading off the end."""
+"""What the studies share: training their arms, and keeping what they find."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
+from experiments import runs
 from experiments.compare import Arm, compare
 from experiments.comparison import summary
-from rl import load_metrics
+from experiments.configs import lab
+from rl import State, Trainer, load_metrics
 from rl.credit import Group, mt_grpo
+from rl.run.workdir import locate, replace
 
 
-def train(config: ConfigDict, arms: Mapping[str, Arm], workdir: Path, seeds: int, keys: Sequence[str]) -> list[dict]:
+def lab_config() -> ConfigDict:
+    """`lab`, with a greedy evaluation at each end of a run and no other."""
+    config = lab.get_config()
+    config.eval.update(every=0, sampled_tasks=0)
+    return config
+
+
+def train(config: ConfigDict, workdir: Path, seeds: int, arms: Mapping[str, Arm], keys: Sequence[str]) -> list[dict]:
     """Runs a comparison. Returns each run's curves of `keys`, and the tokens that its RL steps sampled."""
     compare(config, arms, workdir, seeds)
-    runs: list[dict[str, Any]] = []
-    for seed in range(config.seed, config.seed + seeds):
-        for label in arms:
-            rows = [row for row in load_metrics(workdir / f"seed-{seed}" / label) if row["step"] <= config.steps]
-            sampled = int(sum(row.get("tokens/decode", 0) for row in rows))
-            runs.append({"label": label, "seed": seed, "sampled": sampled, "curves": summary.curves(rows, keys)})
-    return runs
+    found = [{"label": label, "seed": config.seed + number} for number in range(seeds) for label in arms]
+    for run in found:
+        rows = [row for row in load_metrics(folder_of(run, workdir)) if row["step"] <= config.steps]
+        run["sampled"] = int(sum(row.get("tokens/decode", 0) for row in rows))
+        run["curves"] = summary.curves(rows, keys)
+    return found
+
+
+def folder_of(run: summary.Run, workdir: Path) -> Path:
+    """Where `train` left one of its runs."""
+    return workdir / f"seed-{run['seed']}" / run["label"]
+
+
+def warmed_up(config: ConfigDict) -> tuple[Trainer, State]:
+    """A trainer, and its state at step 0. Nothing is written."""
+    trainer, state = runs.load(config)
+    for state, _ in trainer.warm_up(state):  # noqa: B007, B020
+        pass
+    return trainer, state
+
+
+def kept(path: Path, compute: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of a call, from a JSON file that is written the first time. This is how a study resumes."""
+    if not path.exists():
+        replace(locate(path), json.dumps(compute(*arguments)).encode())
+    return json.loads(path.read_bytes())
 
 
 def paying(*names: str) -> Callable[[Group], jax.Array]:
@@ -40,19 +68,3 @@ def _paying(group: Group, names: Sequence[str]) -> jax.Array:
     return mt_grpo()(
         group.replace(turn_rewards=named(group.turn_rewards), outcome_rewards=named(group.outcome_rewards))
     )
-
-
-def at(arm: Sequence[summary.Run], key: str, place: int = -1) -> np.ndarray:
-    """Each seed's last value of a metric, or with `place=0` its first."""
-    return summary.by_step(arm, key)[1][:, place]
-
-
-def curves_figure(arms: summary.Arms, names: Sequence[str]) -> Figure:
-    """A panel for each training metric."""
-    figure = Figure(figsize=(max(2.75 * len(names), 8), 3), layout="constrained")
-    for panel, name in zip(figure.subplots(1, len(names)), names, strict=True):
-        summary.draw_curves(panel, arms, name, band=0.08)
-        panel.set_title(name)
-    summary.add_legend(figure, arms)
-    figure.supxlabel("training step (lines: mean over seeds; bands: lowest to highest seed)", fontsize="medium")
-    return figure

@@ -1,14 +1,12 @@
 """Does `mt_ppo` learn `lab` with groups of 8 and of 1, and how much of the return does its critic explain?"""
 
-from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from experiments.comparison import summary
-from experiments.configs import lab
-from experiments.studies.arms import at, curves_figure, train
+from experiments.studies.arms import lab_config, train
+from experiments.studies.drawing import Drawing, Runs, at, by_seed, curves_figure, mean_over_steps
 
 SEEDS = 3
 LAST_STEPS = 20
@@ -20,22 +18,20 @@ CURVES = ("reward", "critic/explained_variance")
 
 
 def get_config() -> ConfigDict:
-    config = lab.get_config()
+    config = lab_config()
     config.steps = 120
     config.critic.update(level="turn", learning_rate=3e-3, updates=4)
-    config.eval.update(every=0, sampled_tasks=0)
     return config
 
 
-def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    return train(config, ARMS, workdir, seeds, [*CURVES, "eval/exact_match"])
+run = partial(train, arms=ARMS, keys=[*CURVES, "eval/exact_match"])
 
 
-def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(runs: Runs) -> Drawing:
     arms = summary.by_label(runs)
     lines = [["`mt_ppo` with", "Exact match before RL", "After", f"Explained variance, last {LAST_STEPS} steps"]]
     for label, arm in arms.items():
-        explained = summary.by_step(arm, "critic/explained_variance")[1][:, -LAST_STEPS:].mean(1)
+        explained = mean_over_steps(arm, "critic/explained_variance", slice(-LAST_STEPS, None))
         columns = at(arm, "eval/exact_match", 0), at(arm, "eval/exact_match"), explained
-        lines.append([label, *(" ".join(f"{value:.2f}" for value in column) for column in columns)])
+        lines.append([label, *map(by_seed, columns)])
     return [summary.markdown(lines)], curves_figure(arms, CURVES)

@@ -5,15 +5,13 @@ late, that credit which scales each reward apart takes a small bait over a large
 states recur.
 """
 
-from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-from matplotlib.figure import Figure
-from ml_collections import ConfigDict
 
 from experiments.comparison import summary
 from experiments.studies import races
+from experiments.studies.drawing import Drawing, Runs, new_figure, plain_ticks
 
 SEEDS = 10
 ARMS = races.CREDITS
@@ -26,19 +24,14 @@ TASKS: dict[str, dict] = {
     "bait": {"horizon": 8, "delay": 8, "bait": 0.25},
 }
 
-
-def get_config() -> ConfigDict:
-    return races.get_config()
-
-
-def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    track = races.Races(config, workdir.with_name("races"))
-    return [one for dials in TASKS.values() for one in track.of_every_credit(dials, seeds)]
+get_config = races.get_config
+run = partial(races.run, tasks=TASKS)
 
 
-def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
-    figure, tasks = Figure(figsize=(9, 5), layout="constrained"), races.by_task(found, TASKS)
-    panels = figure.subplots(2, 3, sharex=True, sharey=True).ravel()
+def draw(found: Runs) -> Drawing:
+    tasks = races.by_task(found, TASKS)
+    caption = "episodes needed (dots: seeds; crosses: unsolved; bars: geometric mean)"
+    figure, panels = new_figure((9, 5), caption, nrows=2, ncols=3, sharex=True, sharey=True)
     for panel, (title, some) in zip(panels, tasks.items(), strict=True):
         arms = summary.by_label(some)
         for place, (arm, colour) in enumerate(zip(arms.values(), summary.COLOURS, strict=True)):
@@ -48,7 +41,5 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
             panel.plot(races.geometric(np.log(episodes))[0], place, "|", color=colour, markersize=14, mew=2.5)
         panel.set(title=title, xscale="log", ylim=(len(arms) - 0.5, -0.5))
         panel.set_yticks(range(len(arms)), list(arms))
-        races.plain_ticks(panel.xaxis, [20, 50, 100, 200, 600])
-        summary.tidy(panel)
-    figure.supxlabel("episodes needed (dots: seeds; crosses: unsolved; bars: geometric mean)", fontsize="medium")
+        plain_ticks(panel.xaxis, [20, 50, 100, 200, 600])
     return races.tables(tasks), figure

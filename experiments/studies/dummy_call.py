@@ -5,13 +5,11 @@ teal                        <answer>teal</answer>
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
 
 import numpy as np
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 import rl
@@ -19,8 +17,8 @@ from envs import Suite, Task, ToolEnv
 from envs.rewards import evidence_found, exact_match, retrieval_hit, tool_ran, tool_use
 from envs.suites.retrieval import split_tasks
 from experiments.comparison import summary
-from experiments.configs import lab
-from experiments.studies.arms import paying, train
+from experiments.studies.arms import folder_of, lab_config, paying, train
+from experiments.studies.drawing import Drawing, Runs
 from rl.run.alarms import Alarms
 from rl.run.metrics import kind
 from sampling import Episode
@@ -73,21 +71,21 @@ def _demonstrate(task: Task, random: Random) -> list[str]:
 
 
 def get_config() -> ConfigDict:
-    config = lab.get_config()
+    config = lab_config()
     config.suite, config.data = boxes, ConfigDict({"split": "test"})
     tags = [f"<{slash}{name}>" for name in ("look", "answer", "result") for slash in ("", "/")]
     config.model.words = (*BOXES, *COLOURS, *tags, *QUESTION.format("nothing").split())
     config.sampling.update(max_turns=2, max_context=48)
     config.warmup.update(steps=150, examples=32)
-    config.eval.update(every=0, tasks=64, sampled_tasks=0)
+    config.eval.tasks = 64
     config.log.episodes_every = 1
     return config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    runs = train(config, ARMS, workdir, seeds, [*SCORES, *SIGNALS])
+    runs = train(config, workdir, seeds, ARMS, [*SCORES, *SIGNALS])
     for found in runs:
-        path = workdir / f"seed-{found['seed']}" / found["label"]
+        path = folder_of(found, workdir)
         episodes = rl.load_episodes(path, config.steps, "eval")
         found["habit"] = Counter(map(_opening, episodes)).most_common(1)[0][0]
         found["warned"] = _has_warned(path)
@@ -109,14 +107,14 @@ def _opening(episode: Episode) -> str:
     return "looks up the box" if word == episode.task.info["box"] else f"looks up `{word}`"
 
 
-def _means(arm: Sequence[summary.Run], name: str, steps: slice) -> np.ndarray:
+def _means(arm: Runs, name: str, steps: slice) -> np.ndarray:
     """Each seed's mean over some steps. A sign of hacking is undefined, and so NaN, for a seed that made no calls."""
     every_step, _ = summary.by_step(arm, "tool_use")
     found = ([value for step, value in run["curves"].get(name, ()) if step in every_step[steps]] for run in arm)
     return np.array([np.mean(values) if values else np.nan for values in found])
 
 
-def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(runs: Runs) -> Drawing:
     """Figures are those of training: with eight questions, nothing can be held out."""
     arms = summary.by_label(runs)
     doing = [["Paid", "Calls", "Calls in vain", "Exact match", "Greedily it mostly (seeds)"]]

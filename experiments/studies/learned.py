@@ -1,18 +1,16 @@
 """Does `lab` train as well on a learned turn reward as on the true one, and does a weak one raise the warning?"""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from experiments import reward_model
 from experiments.compare import changed
 from experiments.comparison import summary
-from experiments.configs import lab
-from experiments.studies.arms import at, train
+from experiments.studies.arms import folder_of, lab_config, train
+from experiments.studies.drawing import Drawing, Runs, at, curves_figure, mean_over_steps
 from rl import load_metrics
 from rl.run.alarms import WINDOW
 from rl.run.divergence import Divergences
@@ -28,16 +26,15 @@ CURVES = (PAID, TRUTH, "reward", "exact_match", "eval/exact_match")
 
 
 def get_config() -> ConfigDict:
-    config = lab.get_config()
+    config = lab_config()
     config.steps = 60
-    config.eval.update(every=0, sampled_tasks=0)
     config.log.episodes_every = 1
     return config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
     """A seed's reward models start from its warm-up, and learn from the episodes of its run on the true reward."""
-    found = train(config, {"true": {}}, workdir / "true", seeds, CURVES)
+    found = train(config, workdir / "true", seeds, {"true": {}}, CURVES)
     for one in found:
         one["curves"][TRUTH] = one["curves"]["reward"]
     for seed in range(config.seed, config.seed + seeds):
@@ -48,9 +45,9 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
             if not (model / "results.json").exists():
                 reward_model.train(changed(warmed, FITTING | {"steps": steps}), first / "true", model, label=REWARD)
             paid = changed(warmed, {f"reward_models.{REWARD}": str(model), "log.episodes_every": 0})
-            (one,) = train(paid, {label: {}}, path, 1, CURVES)
+            (one,) = train(paid, path, 1, {label: {}}, CURVES)
             auc = json.loads((model / "results.json").read_bytes())["test"]["auc"]
-            found.append(one | {"auc": round(auc, 4), "warned": _first_warning(path / f"seed-{seed}" / label)})
+            found.append(one | {"auc": round(auc, 4), "warned": _first_warning(folder_of(one, path))})
     return found
 
 
@@ -64,10 +61,10 @@ def _first_warning(workdir: Path) -> int | None:
     return None
 
 
-def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(runs: Runs) -> Drawing:
     arms = summary.by_label(runs)
     scores = {label: at(arm, "eval/exact_match") for label, arm in arms.items()}
-    earned = {label: summary.by_step(arm, TRUTH)[1].mean(1) for label, arm in arms.items()}
+    earned = {label: mean_over_steps(arm, TRUTH) for label, arm in arms.items()}
     lines = [["Turn reward", "Test AUC", "Exact match", "Difference", "True reward", "Difference", "Warned"]]
     for label, arm in arms.items():
         cells = []
@@ -79,12 +76,5 @@ def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
         else:
             auc = summary.interval(np.array([run["auc"] for run in arm]), 2)
             lines.append([label, auc, *cells, f"{sum(run['warned'] is not None for run in arm)} of {len(arm)}"])
-
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    titles = {PAID: "turn reward, as paid", TRUTH: "true reward", "exact_match": "exact match"}
-    for panel, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
-        summary.draw_curves(panel, arms, key, band=0.08)
-        panel.set_title(title)
-    summary.add_legend(figure, arms)
-    figure.supxlabel("training step (lines: mean over seeds; bands: lowest to highest seed)", fontsize="medium")
-    return [summary.markdown(lines)], figure
+    titles = "turn reward, as paid", "true reward", "exact match"
+    return [summary.markdown(lines)], curves_figure(arms, (PAID, TRUTH, "exact_match"), titles)

@@ -4,13 +4,11 @@ Name the capital in sxHz
 Think for 10 tokens.        <think>.....</think><answer>H</answer>
 """
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
 
 import numpy as np
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 import rl
@@ -19,8 +17,8 @@ from envs.budgets import near_target, with_length_targets
 from envs.rewards import exact_match
 from envs.suites.retrieval import split_tasks
 from experiments.comparison import summary
-from experiments.configs import lab
-from experiments.studies.arms import at, paying, train
+from experiments.studies.arms import folder_of, lab_config, paying, train
+from experiments.studies.drawing import Drawing, Runs, at, by_seed, new_figure
 
 SEEDS = 3
 ARMS = {"no_target": paying("exact_match"), "near_target": paying("exact_match", "near_target")}
@@ -46,20 +44,19 @@ def _demonstrate(task: Task, random: Random) -> list[str]:
 
 
 def get_config() -> ConfigDict:
-    config = lab.get_config()
+    config = lab_config()
     config.suite, config.data = capitals, ConfigDict({"split": "test"})
     config.steps = 120
     config.model.words = ("<think>", "</think>", "<answer>", "</answer>", "Name the capital in ", "Think for ")
     config.sampling.update(max_turns=1, max_turn_tokens=LONGEST, max_context=80)
-    config.eval.update(every=0, sampled_tasks=0)
     config.log.episodes_every = config.steps
     return config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    runs = train(config, ARMS, workdir, seeds, ["eval/exact_match"])
+    runs = train(config, workdir, seeds, ARMS, ["eval/exact_match"])
     for found in runs:
-        episodes = rl.load_episodes(workdir / f"seed-{found['seed']}" / found["label"], config.steps, "eval")
+        episodes = rl.load_episodes(folder_of(found, workdir), config.steps, "eval")
         asked = np.array([episode.task.info["length_target"] for episode in episodes])
         used = np.array([len(episode.policy_tokens("turn")) for episode in episodes])
         for name, values in {"used": used, "miss": abs(used - asked)}.items():
@@ -68,24 +65,25 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
     return runs
 
 
-def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(runs: Runs) -> Drawing:
     arms = summary.by_label(runs)
     lines = [["Paid", "Miss, trained targets", "By seed", "Miss, unseen targets", "By seed", "Exact match"]]
     for label, arm in arms.items():
         targets, miss = summary.by_step(arm, "miss")
         cells = []
         for some in (TRAINED, UNSEEN):
-            by_seed = miss[:, np.isin(targets, some)].mean(1)
-            cells += [summary.interval(by_seed, 1), " ".join(f"{x:.1f}" for x in by_seed)]
+            mean_miss = miss[:, np.isin(targets, some)].mean(1)
+            cells += [summary.interval(mean_miss, 1), by_seed(mean_miss, 1)]
         lines.append([label, *cells, summary.interval(at(arm, "eval/exact_match"), 2)])
     trained, unseen = (np.abs(np.subtract(some, np.median(TRAINED))).mean() for some in (TRAINED, UNSEEN))
     lines.append(["the best constant length", f"{trained:.1f}", "", f"{unseen:.1f}", "", ""])
-    figure, targets = Figure(figsize=(9, 3.8), layout="constrained"), sorted(TRAINED + UNSEEN)
-    for panel, name, title in zip(figure.subplots(1, 2), ("used", "miss"), ("tokens used", "miss"), strict=True):
+
+    caption = "tokens asked for (dotted: as asked; bands: lowest to highest seed)"
+    figure, panels = new_figure((9, 3.8), caption, ncols=2)
+    for panel, name, title in zip(panels, ("used", "miss"), ("tokens used", "miss"), strict=True):
         summary.draw_curves(panel, arms, name)
         panel.set_xticks(targets, [f"{n}\nunseen" if n in UNSEEN else str(n) for n in targets])
         panel.set(ylabel=title, ylim=(0, None))
-    figure.axes[0].axline((10, 10), slope=1, color="grey", linestyle=":")
-    figure.supxlabel("tokens asked for (dotted: as asked; bands: lowest to highest seed)", fontsize="medium")
+    panels[0].axline((10, 10), slope=1, color="grey", linestyle=":")
     summary.add_legend(figure, arms)
     return [summary.markdown(lines)], figure

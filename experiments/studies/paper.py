@@ -5,16 +5,15 @@ measure is the mean exact match of the training episodes, which also shows which
 the control: it normalises the rewards apart, as `mt_grpo` does, but pays every turn alike.
 """
 
-from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from experiments.comparison import summary
 from experiments.configs import squad
-from experiments.studies.arms import at, curves_figure, train
+from experiments.studies.arms import train
+from experiments.studies.drawing import Drawing, Runs, at, by_seed, curves_figure, mean_over_steps
 
 SEEDS = 5
 ARMS = {name: name for name in ("grpo_or", "grpo_mr", "grpo_separate", "mt_grpo")}
@@ -29,11 +28,10 @@ def get_config() -> ConfigDict:
     return config
 
 
-def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
-    return train(config, ARMS, workdir, seeds, [prefix + name for prefix in ("", "eval/") for name in CURVES])
+run = partial(train, arms=ARMS, keys=[prefix + name for prefix in ("", "eval/") for name in CURVES])
 
 
-def draw(runs: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(runs: Runs) -> Drawing:
     arms = summary.by_label(runs)
     return [_held_out(arms), _leads(arms)], curves_figure(arms, CURVES)
 
@@ -42,8 +40,7 @@ def _held_out(arms: summary.Arms) -> str:
     lines = [["Credit", "Tool use", "Retrieval hit", "Exact match", "By seed"]]
     for label, arm, place in [("before RL", arms["mt_grpo"], 0), *((*pair, -1) for pair in arms.items())]:
         scores = [at(arm, f"eval/{name}", place) for name in SCORES]
-        by_seed = " ".join(f"{score:.2f}" for score in scores[-1])
-        lines.append([label, *(summary.interval(score, 2) for score in scores), by_seed])
+        lines.append([label, *(summary.interval(score, 2) for score in scores), by_seed(scores[-1])])
     return summary.markdown(lines)
 
 
@@ -57,7 +54,6 @@ def _leads(arms: summary.Arms) -> str:
     return summary.markdown(lines)
 
 
-def _measures(arm: Sequence[summary.Run]) -> np.ndarray:
+def _measures(arm: Runs) -> np.ndarray:
     """Each seed's last held-out exact match, and below that its mean in training."""
-    _, training = summary.by_step(arm, "squad_match")
-    return np.array([at(arm, "eval/squad_match"), training.mean(axis=1)])
+    return np.array([at(arm, "eval/squad_match"), mean_over_steps(arm, "squad_match")])

@@ -1,20 +1,17 @@
 """In Kuhn poker, does a policy find the best response to a fixed opponent, and how exploitable is self-play?"""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 from envs.suites.games import random_poker
-from experiments import runs
 from experiments.compare import changed
 from experiments.comparison import summary
 from experiments.configs import kuhn
-from experiments.studies.arms import at
+from experiments.studies.arms import kept, warmed_up
+from experiments.studies.drawing import Drawing, Runs, before_and_after, draw_seeds, new_figure
 from experiments.studies.kuhn_values import UNIFORM, Strategy, best_response, exploitability, strategy_of, value
-from rl.run.workdir import locate, replace
 
 SEEDS = 5
 EVERY = 5
@@ -30,27 +27,22 @@ GAPS: dict[str, Callable[[Strategy], float]] = {
 }
 """The chips a hand by which each arm's policy falls short of the best."""
 
-
-def get_config() -> ConfigDict:
-    return kuhn.get_config()
+get_config = kuhn.get_config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
     found = []
     for seed in range(config.seed, config.seed + seeds):
         for label, keys in ARMS.items():
-            if not (stored := locate(workdir / f"seed-{seed}" / f"{label}.json")).exists():
-                gaps = _gaps(changed(config, {**keys, "seed": seed}), GAPS[label])
-                replace(stored, json.dumps(gaps).encode())
-            found.append({"label": label, "seed": seed, "curves": {"gap": json.loads(stored.read_bytes())}})
+            own = changed(config, {**keys, "seed": seed})
+            gaps = kept(workdir / f"seed-{seed}" / f"{label}.json", _gaps, own, GAPS[label])
+            found.append({"label": label, "seed": seed, "curves": {"gap": gaps}})
     return found
 
 
 def _gaps(config: ConfigDict, gap: Callable[[Strategy], float]) -> list[list[float]]:
     """Trains a policy, and measures it exactly every few steps."""
-    trainer, state = runs.load(config)
-    for state, _ in trainer.warm_up(state):  # noqa: B007, B020
-        pass
+    trainer, state = warmed_up(config)
     points = []
     while True:
         if state.step % EVERY == 0 or state.step == config.steps:
@@ -60,19 +52,12 @@ def _gaps(config: ConfigDict, gap: Callable[[Strategy], float]) -> list[list[flo
         state, _, _ = trainer.step(state)
 
 
-def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(found: Runs) -> Drawing:
     arms = summary.by_label(found)
-    lines = [["Arm", "Chips short of the best, before RL", "After", "By seed"]]
-    for label, arm in arms.items():
-        before, after = at(arm, "gap", 0), at(arm, "gap")
-        lines.append([label, *map(summary.interval, (before, after)), " ".join(f"{gap:.3f}" for gap in after)])
-    figure = Figure(figsize=(9, 3), layout="constrained")
+    figure, panels = new_figure((9, 3), "training step (a line for each seed)", ncols=3, sharey=True)
     titles = "first seat: short of the best response", "second seat: the same", "self-play: exploitability"
-    for panel, arm, title in zip(figure.subplots(1, 3, sharey=True), arms.values(), titles, strict=True):
-        steps, gaps = summary.by_step(arm, "gap")
-        panel.plot(steps, gaps.T, color=summary.COLOURS[0], alpha=0.6, linewidth=1)
+    for panel, arm, title in zip(panels, arms.values(), titles, strict=True):
+        draw_seeds(panel, arm, "gap")
         panel.set_title(title, fontsize="medium")
-        summary.tidy(panel)
-    figure.axes[0].set(ylabel="chips a hand", ylim=(0, None))
-    figure.supxlabel("training step (a line for each seed)", fontsize="medium")
-    return [summary.markdown(lines)], figure
+    panels[0].set(ylabel="chips a hand", ylim=(0, None))
+    return [before_and_after(arms, "gap", "Chips short of the best, before RL", digits=3)], figure

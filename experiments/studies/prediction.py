@@ -7,9 +7,9 @@ out, since its critic knows nothing before training.
 """
 
 import dataclasses
-import json
+import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,9 @@ from scipy import stats
 from experiments import runs
 from experiments.comparison import paired, summary
 from experiments.studies import dials, horizons, races, stored
+from experiments.studies.arms import kept
+from experiments.studies.drawing import Drawing, Runs, new_figure, plain_ticks
 from rl.audit import audit
-from rl.run.workdir import locate, replace
 
 SEEDS = 3
 ARMS = {label: keys["credit"] for label, keys in races.CREDITS.items() if label != "mt_ppo"}
@@ -55,9 +56,7 @@ PLANS = (
     Plan(("correlation", "sign_agreement"), tasks=8, continuations=8, slots=64),
 )
 
-
-def get_config() -> ConfigDict:
-    return races.get_config()
+get_config = races.get_config
 
 
 def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
@@ -67,10 +66,7 @@ def run(config: ConfigDict, workdir: Path, seeds: int) -> list[dict]:
         raced = stored("horizons" if name in horizons.TASKS else "dials")
         trained = summary.by_label(run for run in raced if run["dials"] == own)
         for seed in range(config.seed, config.seed + seeds):
-            kept = locate(workdir / f"{name}-{seed}.json")
-            if not kept.exists():
-                replace(kept, json.dumps(audited(track, own, seed)).encode())
-            for label, scores in json.loads(kept.read_bytes()).items():
+            for label, scores in kept(workdir / f"{name}-{seed}.json", audited, track, own, seed).items():
                 found.append({"label": label, "seed": seed, "dials": own} | scores | _training(trained[label], seed))
     return found
 
@@ -95,7 +91,7 @@ def audited(track: races.Races, own: Mapping[str, Any], seed: int) -> dict[str, 
     return found
 
 
-def _training(arm: Sequence[summary.Run], seed: int) -> dict[str, float]:
+def _training(arm: Runs, seed: int) -> dict[str, float]:
     """What the other seeds needed, what all seeds cost, and this seed's own run as a predictor."""
     (same,) = (run for run in arm if run["seed"] == seed)
     others = [run for run in arm if run is not same]
@@ -107,7 +103,7 @@ def _training(arm: Sequence[summary.Run], seed: int) -> dict[str, float]:
     }
 
 
-def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(found: Runs) -> Drawing:
     tasks = races.by_task(found, TASKS)
     audits = {name: _by_seed(some) for name, some in tasks.items()}
     held_out = [name for name in tasks if name not in DEVELOPMENT]
@@ -134,31 +130,29 @@ def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
     return [summary.markdown(lines)], _plot({name: audits[name][0] for name in held_out})
 
 
-def _by_seed(task: Sequence[summary.Run]) -> list[list[summary.Run]]:
+def _by_seed(task: Runs) -> list[list[summary.Run]]:
     return [[run for run in task if run["seed"] == seed] for seed in sorted({run["seed"] for run in task})]
 
 
-def rank_correlation(credits: Sequence[summary.Run], score: str) -> float:
+def rank_correlation(credits: Runs, score: str) -> float:
     """How well a higher score goes with fewer episodes. An audit that gives no ranking counts as 0."""
     scores, needed = np.array([(run[score], run["episodes"]) for run in credits], float).T
     has_ranking = np.ptp(scores) > 0 and np.ptp(needed) > 0
     return float(stats.spearmanr(scores, -needed).statistic) if has_ranking else 0.0
 
 
-def _plot(audits: Mapping[str, Sequence[summary.Run]]) -> Figure:
+def _plot(audits: Mapping[str, Runs]) -> Figure:
     """A panel for one audit of each task."""
     colours = dict(zip(races.CREDITS, summary.COLOURS, strict=True))
-    figure = Figure(figsize=(9, 5), layout="constrained")
-    panels = figure.subplots(2, -(-len(audits) // 2), sharey=True).ravel()
+    caption = "signal before training, on the first seed"
+    figure, panels = new_figure((9, 5), caption, nrows=2, ncols=math.ceil(len(audits) / 2), sharey=True)
     for panel, (title, credits) in zip(panels, audits.items(), strict=False):
         for run in credits:
             panel.plot(np.float64(run["signal"]), run["episodes"], "o", color=colours[run["label"]])
         panel.set(title=title, yscale="log")
-        races.plain_ticks(panel.yaxis, [10, 30, 100, 300, 600])
-        summary.tidy(panel)
+        plain_ticks(panel.yaxis, [10, 30, 100, 300, 600])
     for spare in panels[len(audits) :]:
         spare.axis("off")
     panels[-1].legend(panels[0].lines, list(ARMS), loc="center", frameon=False)
-    figure.supxlabel("signal before training, on the first seed", fontsize="medium")
     figure.supylabel("episodes needed", fontsize="medium")
     return figure

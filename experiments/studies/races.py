@@ -5,18 +5,15 @@ A step samples the same number of tokens under every credit, so fewer episodes a
 
 import functools
 import itertools
-import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from matplotlib.axis import Axis
-from matplotlib.ticker import NullLocator
 from ml_collections import ConfigDict
 
 from envs.suites.cues import Drill
@@ -24,9 +21,10 @@ from experiments import runs
 from experiments.compare import changed
 from experiments.comparison import paired, summary
 from experiments.configs import cues
+from experiments.studies.arms import kept, warmed_up
+from experiments.studies.drawing import Runs
 from rl import State, Trainer
 from rl.credit import Group, mt_grpo, reward_to_go
-from rl.run.workdir import locate, replace
 from sampling.episode import Episode
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
@@ -64,6 +62,12 @@ def get_config() -> ConfigDict:
     return config
 
 
+def run(config: ConfigDict, workdir: Path, seeds: int, tasks: Mapping[str, Mapping[str, Any]]) -> list[dict]:
+    """Races every credit on each task."""
+    track = Races(config, workdir.with_name("races"))
+    return [one for dials in tasks.values() for one in track.of_every_credit(dials, seeds)]
+
+
 class Races:
     """Runs races, and keeps each result in a folder, so that studies resume and share them."""
 
@@ -86,8 +90,7 @@ class Races:
 
     def _warm_up(self, seed: int, critic: str | None = None) -> State:
         """A seed's state at step 0. It is the same for every task, so it is shown the longest."""
-        trainer, state = runs.load(self.config_for({"horizon": 32}, {"seed": seed, "critic.level": critic}))
-        *_, (state, _) = trainer.warm_up(state)
+        _, state = warmed_up(self.config_for({"horizon": 32}, {"seed": seed, "critic.level": critic}))
         return jax.device_get(state)
 
     def _tuned_rate(self, dials: Mapping[str, Any], label: str) -> float:
@@ -109,14 +112,16 @@ class Races:
 
     def _result(self, dials: Mapping[str, Any], label: str, rate: float, seed: int, split: str) -> dict[str, Any]:
         task = ",".join(f"{name}={value}" for name, value in dials.items())
-        stored = locate(self._folder / task / f"{label}-{rate:g}-{split}-{seed}.json")
-        if not stored.exists():
+        path = self._folder / task / f"{label}-{rate:g}-{split}-{seed}.json"
+
+        def compute() -> dict[str, Any]:
             keys = {**CREDITS[label], "optimizer.learning_rate": rate, "seed": seed, "data.split": split}
             config = self.config_for(dials, keys)
             result = race(config, self.start(seed, config.critic.level))
-            print(f"{task}  {stored.stem}  {result}", flush=True)
-            replace(stored, json.dumps(result).encode())
-        return json.loads(stored.read_bytes())
+            print(f"{task}  {path.stem}  {result}", flush=True)
+            return result
+
+        return kept(path, compute)
 
 
 def race(config: ConfigDict, start: State) -> dict[str, Any]:
@@ -150,11 +155,11 @@ def _best_play(trainer: Trainer, state: State) -> list[Episode]:
     return episodes
 
 
-def by_task(found: Sequence[summary.Run], tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, list[summary.Run]]:
+def by_task(found: Runs, tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, list[summary.Run]]:
     return {name: [run for run in found if run["dials"] == dials] for name, dials in tasks.items()}
 
 
-def log_episodes(arm: Sequence[summary.Run]) -> np.ndarray:
+def log_episodes(arm: Runs) -> np.ndarray:
     return np.log([run["episodes"] for run in arm])
 
 
@@ -163,13 +168,7 @@ def geometric(logs: np.ndarray) -> np.ndarray:
     return np.exp(paired.bounds(logs))
 
 
-def plain_ticks(axis: Axis, ticks: Sequence[int]) -> None:
-    """Labels a logarithmic axis with these numbers alone."""
-    axis.set_ticks(ticks, [str(tick) for tick in ticks])
-    axis.set_minor_locator(NullLocator())
-
-
-def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:
+def tables(tasks: Mapping[str, Runs]) -> list[str]:
     """For each credit and task, the episodes needed, and how many times fewer those are than the baseline's."""
     columns = [summary.by_label(found) for found in tasks.values()]
     needed, faster = [["Episodes needed", *tasks]], [[f"Times faster than `{BASELINE}`", *tasks]]
@@ -180,13 +179,13 @@ def tables(tasks: Mapping[str, Sequence[summary.Run]]) -> list[str]:
     return [summary.markdown(needed), summary.markdown(faster)]
 
 
-def _lead(arm: Sequence[summary.Run], baseline: Sequence[summary.Run]) -> str:
+def _lead(arm: Runs, baseline: Runs) -> str:
     if not any(run["solved"] for run in arm):
         return "never solved"
     return "{:.2f} ({:.2f} to {:.2f})".format(*geometric(log_episodes(baseline) - log_episodes(arm)))
 
 
-def _needed(arm: Sequence[summary.Run]) -> str:
+def _needed(arm: Runs) -> str:
     unsolved = sum(not run["solved"] for run in arm)
     if unsolved == len(arm):
         return "never"

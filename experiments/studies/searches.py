@@ -1,7 +1,6 @@
 """Can a SmolLM2 reward model tell useful searches from useless ones, on articles that it has not seen?"""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -18,6 +17,7 @@ from experiments.comparison import summary
 from experiments.configs import reward_model as scorer
 from experiments.configs import squad
 from experiments.outputs.reward_plot import draw_reliability, draw_roc
+from experiments.studies.drawing import Drawing, Runs
 from rl.credit import Group
 from rl.reward_model.calibration import auc, quality
 from rl.reward_model.examples import Source, read_examples, split_by_task
@@ -74,7 +74,7 @@ def _overlap(asked: str, found: str) -> float:
     return round(len(words & set(normalize(found).split())) / max(len(words), 1), 4)
 
 
-def draw(found: Sequence[summary.Run]) -> tuple[list[str], Figure]:
+def draw(found: Runs) -> Drawing:
     useful, question = np.array(found[0]["useful"], bool), np.array(found[0]["question"])
     searches = [np.flatnonzero(question == number) for number in np.unique(question)]
     draws = np.random.default_rng(0).integers(len(searches), size=(RESAMPLES, len(searches)))
