@@ -8,12 +8,11 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from envs.api.inbox import Exchange, Inbox
-from envs.api.privacy import keep_episodes_here
-from envs.api.results import calls_of
+from envs.api.inbox import Inbox
 from envs.api.server import Endpoint, Server
-from envs.api.turns import Completion, goes_on_from, to_completion, to_prompt
-from envs.faults import Fault, failed, gravest
+from envs.api.tool_results import calls_of
+from envs.api.turns import Completion, to_completion, to_prompt
+from envs.faults import Fault, call_rewards, failed, gravest
 from envs.formats import Format
 from envs.masking import keys_of, masked, secrets_of
 from envs.protocol import (
@@ -32,13 +31,10 @@ from envs.protocol import (
     Turn,
     Unavailable,
 )
-from envs.rewards import with_usual_metrics
+from envs.rewards import costs_only, with_usual_metrics
 from envs.runtime.coroutines import launch
 from envs.runtime.deadline import in_background
-from envs.scoring import costs_only, pay
 
-REWARD_TIMEOUT = float("inf")
-"""The rewards share `sampling.timeout`, as parts of `score`."""
 HUNG_UP = Fault("world", "The agent hung up before it got a reply. Training can make a request wait for minutes.")
 _starting = threading.Lock()
 
@@ -74,9 +70,9 @@ class AgentEnv(Env):
         self._inbox = Inbox(format, keys_of(agent))
         with _starting:
             self._server = _shared_server(os.getpid())
-            keep_episodes_here()
+            _keep_episodes_here()
         self._endpoint = self._server.open_private(self._inbox.complete, self._inbox.refused)
-        self._turns: list[tuple[Exchange, Completion]] = []
+        self._completions: list[Completion] = []
         self._answer: str | None = None
         self._failure: BaseException | None = None
         self._cancel: Callable[[], Any] = lambda: None
@@ -94,9 +90,9 @@ class AgentEnv(Env):
         raise RuntimeError("The agent returned without sending a request to endpoint.base_url.")
 
     def step(self, reply: Reply, clip: Clip) -> Step:
-        exchange = self._inbox.exchanges[len(self._turns)]
+        exchange = self._inbox.exchanges[len(self._completions)]
         completion = to_completion(exchange.request, self.format, reply)
-        self._turns.append((exchange, completion))
+        self._completions.append(completion)
         self._inbox.answer(exchange, completion)
         if (prompt := self._next_prompt()) is not None:
             return Step(prompt=prompt)
@@ -108,27 +104,23 @@ class AgentEnv(Env):
 
     def score(self, end: End) -> Outcome:
         """Turns are paid only now, since a call's result may come back several requests later."""
-        answer, fault = self._answer if end in ("done", "length") else None, self._own_fault(end)
+        fault = self._own_fault(end)
+        answer = self._answer if end in ("done", "length") else None
         self._inbox.close()
-        requests, turns = [exchange.request for exchange, _ in self._turns], []
-        for number, (exchange, completion) in enumerate(self._turns, 1):
-            calls = calls_of(exchange.request, completion, requests[number:])
-            turns.append(Turn(completion.reply, calls, answer if number == len(requests) else None))
-        steps = []
+        turns, steps = self._turns(answer), []
         for number, turn in enumerate(turns, 1):
-            rewards, cause = pay(self._turn_rewards, Transcript(self._task, tuple(turns[:number])), REWARD_TIMEOUT)
+            rewards, cause = call_rewards(self._turn_rewards, Transcript(self._task, turns[:number]))
             waiting = number == len(turns) or any(call.error == "unanswered" for call in turn.calls)
             unread = waiting and end in ("turns", "context")
             steps.append(Step(calls=turn.calls, rewards=costs_only(rewards) if unread else rewards))
             fault = gravest(fault, cause)
         if end == "error":
             return failed(fault, Outcome(steps=steps))
-        transcript = Transcript(self._task, tuple(turns), end)
-        metrics, _ = pay(self._metrics, transcript, REWARD_TIMEOUT)
-        rewards, cause = pay(self._outcome_rewards, transcript, REWARD_TIMEOUT)
-        return failed(
-            fault if fault is HUNG_UP else gravest(fault, cause), Outcome(rewards, metrics, answer, steps=steps)
-        )
+        transcript = Transcript(self._task, turns, end)
+        metrics, _ = call_rewards(self._metrics, transcript)
+        rewards, cause = call_rewards(self._outcome_rewards, transcript)
+        fault = fault if fault is HUNG_UP else gravest(fault, cause)
+        return failed(fault, Outcome(rewards, metrics, answer, steps=steps))
 
     def fork(self) -> Env:
         raise CannotFork("An AgentEnv cannot fork, since its agent's state is its own. Take values from a critic.")
@@ -138,6 +130,14 @@ class AgentEnv(Env):
         self._inbox.close()
         self._cancel()
 
+    def _turns(self, answer: str | None) -> tuple[Turn, ...]:
+        """Each reply, with the results that later requests hold. The last has the answer."""
+        requests = [completion.request for completion in self._completions]
+        return tuple(
+            Turn(completion.reply, calls_of(completion, requests[number:]), answer if number == len(requests) else None)
+            for number, completion in enumerate(self._completions, 1)
+        )
+
     def _own_fault(self, end: End) -> Fault | None:
         """What went wrong between the agent and the policy, if anything did."""
         if end == "error" and self._failure is not None:
@@ -145,8 +145,8 @@ class AgentEnv(Env):
             return Fault(whose, masked(cause, secrets_of(self._agent)))
         if any(exchange.abandoned for exchange in self._inbox.exchanges):
             return HUNG_UP
-        for number, (exchange, completion) in enumerate(self._turns, 1):
-            if miss := completion.miss(exchange.request):
+        for number, completion in enumerate(self._completions, 1):
+            if miss := completion.unmet_demand():
                 return Fault("policy", f"The reply of turn {number} misses its request: {miss}.")
         return None
 
@@ -165,13 +165,13 @@ class AgentEnv(Env):
 
     def _next_prompt(self) -> Prompt | None:
         """Waits for the agent's next request. None if it ends first, or sends more than any context holds."""
-        exchange = self._inbox.wait_for(len(self._turns))
+        exchange = self._inbox.wait_for(len(self._completions))
         if exchange is None:
             return None
         # Of the turns that it goes on from, the latest has the most of its messages.
-        for number, (earlier, completion) in reversed(list(enumerate(self._turns))):
-            if goes_on_from(exchange.request, earlier.request, completion):
-                return to_prompt(exchange.request, self.format, number, len(earlier.request.messages) + 1)
+        for number, completion in reversed(list(enumerate(self._completions))):
+            if (added := completion.added_by(exchange.request)) is not None:
+                return to_prompt(exchange.request, self.format, number, added)
         return to_prompt(exchange.request, self.format)
 
 
@@ -184,3 +184,15 @@ def _shared_server(process: int) -> Server:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return Server()
+
+
+def _keep_episodes_here() -> None:
+    """Turns off the Agents SDK's upload of traces unless its variable is set, and takes loopback past any proxy."""
+    if os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1").lower() in ("1", "true"):
+        # The SDK reads its variable only once.
+        getattr(sys.modules.get("agents"), "set_tracing_disabled", bool)(True)
+    if not any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
+        return
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if listed != "*" and "127.0.0.1" not in listed.split(","):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{listed},127.0.0.1".lstrip(",")

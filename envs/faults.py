@@ -7,13 +7,17 @@ last in its group. Leaving that one out would put it above every episode with a 
 
 import dataclasses
 import errno
-from collections.abc import Callable, Iterator
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import tenacity
 
-from envs.protocol import Outcome, Unavailable, Whose
-from envs.runtime.user_code import explain
+from envs.protocol import Outcome, Reward, Rewards, Task, Transcript, Unavailable, Whose
+from envs.runtime.deadline import within
+from envs.runtime.user_code import explain, printable, summary, users_line
 
 T = TypeVar("T")
 
@@ -28,6 +32,8 @@ OUTAGES = {
 ERRNOS = {errno.EIO, errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
 STATUSES = {401, 408, 429, *range(500, 600)}
 """What a server answers whatever it was asked."""
+
+_logged: set[tuple[str, str]] = set()
 
 
 class Overran(TimeoutError):
@@ -76,6 +82,35 @@ def retried(call: Callable[[], T], may_repeat: Callable[[BaseException], bool] =
         reraise=True,
     )
     return retrying(call)
+
+
+def call_rewards(
+    rewards: Mapping[str, Reward], transcript: Transcript, timeout: float = math.inf
+) -> tuple[Rewards, Fault | None]:
+    """Each reward's value, which is None if it failed, and the fault behind that."""
+    paid: dict[str, float | None] = dict.fromkeys(rewards)
+    fault = None
+    for name, reward in rewards.items():
+        try:
+            call = partial(within, timeout, reward, transcript)
+            value = retried(call, may_repeat=lambda error: not isinstance(error, Unavailable))
+            if value is not None and not math.isfinite(value):
+                raise ValueError(f"it returned {value}")
+            paid[name] = None if value is None else float(value)
+        except Unavailable:
+            raise
+        except Exception as error:
+            fault = gravest(fault, Fault.of(error, f"The reward {name!r} was not scored. "))
+            warn_once(f"{name!r} is not scored", summary(error), transcript.task, users_line(error))
+    return paid, fault
+
+
+def warn_once(what: str, cause: str, task: Task, line: str = "") -> None:
+    """Logs the first fault of each kind. A cause begins with its kind, up to a colon."""
+    if (kind := (what, cause.partition(":")[0])) not in _logged:
+        _logged.add(kind)
+        message = "%s on %s: %.300r. More like it are only counted.%s"
+        logging.getLogger(__name__).warning(message, what, printable(str(task.id), 100, ""), cause, line)
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from envs.parsing import Block, blocks, json_call, without_thinking, xml_call
+from envs.parsing import Block, blocks, json_call, parameters_of, without_thinking, xml_call
 from envs.protocol import Call, Message, Prompt, Reply, Turn
 
 Schemas = Sequence[Mapping[str, Any]]
 
-_BARE = "{", "<|python_tag|>"
+_PYTHON_TAG = "<|python_tag|>"
 
 
 class Format(Protocol):
@@ -47,20 +47,20 @@ class Terse:
         return Prompt(messages, (*stops, "</answer>"), guide=guide)
 
     def parse(self, reply: Reply, tools: Schemas) -> Turn:
-        known = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+        known = parameters_of(tools)
+
+        def call(name: str, body: str) -> Call:
+            return Call(name, dict.fromkeys(_first_argument(known[name]), body), "")
+
         found = blocks(reply.text, ["answer", *known])
-        calls = [
-            Call(tag, dict(zip(known[tag].get("properties", ()), [body], strict=False)), "") if closed else _open(tag)
-            for tag, body, closed in found
-            if tag != "answer"
-        ]
+        calls = [call(tag, body) if closed else _unclosed(tag) for tag, body, closed in found if tag != "answer"]
         text = without_thinking(reply.text)
         if tools and not found and (other := re.search(r"<(\w{1,64})>", text)) and f"</{other[1]}>" in text:
             calls = [Call(other[1], {}, "")]
         return Turn(reply, tuple(calls), _last_answer(found, reply))
 
     def observe(self, results: Sequence[str]) -> list[Message]:
-        return _results(results)
+        return _in_result_tags(results)
 
     def tags(self, turn: Turn) -> tuple[str, ...]:
         return tuple(call.name for call in turn.calls if call.name) or ("answer",)
@@ -82,11 +82,11 @@ class Tagged:
 
     def parse(self, reply: Reply, tools: Schemas) -> Turn:
         found = blocks(reply.text, ["tool", "answer"], thinking=("think", "reasoning"))
-        calls = [json_call(body, "args") if closed else _open(tag) for tag, body, closed in found if tag == "tool"]
+        calls = [json_call(body, "args") if closed else _unclosed(tag) for tag, body, closed in found if tag == "tool"]
         return Turn(reply, tuple(calls), _last_answer(found, reply))
 
     def observe(self, results: Sequence[str]) -> list[Message]:
-        return _results(results)
+        return _in_result_tags(results)
 
     def tags(self, turn: Turn) -> tuple[str, ...]:
         return ("reasoning", *(("tool",) * len(turn.calls) or ("answer",)))
@@ -103,8 +103,9 @@ class Qwen:
         def call(body: str) -> Call:
             return xml_call(body, tools) if body.startswith("<function") else json_call(body, "arguments")
 
-        calls = tuple(call(body) if closed else _open(tag) for tag, body, closed in blocks(reply.text, ["tool_call"]))
-        return Turn(reply, calls, None if calls or reply.cut else without_thinking(reply.text).strip() or None)
+        found = blocks(reply.text, ["tool_call"])
+        calls = tuple(call(body) if closed else _unclosed(tag) for tag, body, closed in found)
+        return Turn(reply, calls, None if calls else _whole_answer(reply))
 
     def observe(self, results: Sequence[str]) -> list[Message]:
         return [{"role": "tool", "content": result} for result in results]
@@ -122,11 +123,11 @@ class Llama:
 
     def parse(self, reply: Reply, tools: Schemas) -> Turn:
         text = reply.text.strip()
-        if json_call(text.removeprefix(_BARE[1]), "parameters").error:  # In a sound call, a tag is an argument's.
+        if json_call(text.removeprefix(_PYTHON_TAG), "parameters").error:  # In a sound call, a tag is an argument's.
             text = re.sub(r"(?s)\A.*?</think>|\A<think>.*", "", text).strip()
-        if tools and text.startswith(_BARE) and not _is_nameless_json(text):
-            return Turn(reply, (json_call(text.removeprefix(_BARE[1]), "parameters"),))
-        return Turn(reply, answer=None if reply.cut else without_thinking(reply.text).strip() or None)
+        if tools and text.startswith(("{", _PYTHON_TAG)) and not _is_nameless_json(text):
+            return Turn(reply, (json_call(text.removeprefix(_PYTHON_TAG), "parameters"),))
+        return Turn(reply, answer=_whole_answer(reply))
 
     def observe(self, results: Sequence[str]) -> list[Message]:
         return [{"role": "tool", "content": result} for result in results]
@@ -140,16 +141,20 @@ def _opening(system: str, question: str) -> list[Message]:
     return [{"role": "system", "content": system}, user] if system else [user]
 
 
+def _first_argument(parameters: Mapping[str, Any]) -> list[str]:
+    return list(parameters.get("properties", ()))[:1]
+
+
 def _usage(function: Mapping[str, Any]) -> str:
     """A line that shows how `Terse` calls a tool, and says what it does."""
     name, parameters = function["name"], function.get("parameters", {})
-    first = list(parameters.get("properties", ()))[:1]
+    first = _first_argument(parameters)
     if set(parameters.get("required", ())) - set(first):
         raise ValueError(f"{name} needs more than its first argument. Use a format with JSON calls.")
     return " ".join([f"<{name}>{''.join(first)}</{name}>", *function.get("description", "").split()])
 
 
-def _results(results: Sequence[str]) -> list[Message]:
+def _in_result_tags(results: Sequence[str]) -> list[Message]:
     escaped = (re.sub(r"<(/?result)>", r"&lt;\1&gt;", result) for result in results)
     return [{"role": "user", "content": "\n".join(f"<result>{result}</result>" for result in escaped)}]
 
@@ -160,7 +165,11 @@ def _last_answer(found: Sequence[Block], reply: Reply) -> str | None:
     return answers[-1].rpartition("<answer>")[2].strip() if answers else None
 
 
-def _open(tag: str) -> Call:
+def _whole_answer(reply: Reply) -> str | None:
+    return None if reply.cut else without_thinking(reply.text).strip() or None
+
+
+def _unclosed(tag: str) -> Call:
     return Call("", {}, f"close the call with </{tag}>.", "malformed")
 
 

@@ -1,7 +1,5 @@
 """A judge behind any OpenAI-compatible server."""
 
-import contextlib
-import email.utils
 import hashlib
 import json
 import logging
@@ -10,17 +8,17 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
-from envs.api.client import Client, Failed
-from envs.chat.messages import read_chat
+from envs.api.client import Answer, Client, Failed
+from envs.chat.messages import wire_call
 from envs.protocol import Call, Unavailable
 from envs.runtime.deadline import uncounted
-from envs.tools import as_tool, shown
+from envs.tools import Toolbox, shown
 
 __all__ = ["ServerJudge"]
 
@@ -29,9 +27,6 @@ MAX_TOOL_ROUNDS = 4
 MAX_RESULT_CHARS = 8000
 BACKOFF_SECONDS = 0.5
 MIN_FAILURES = 3
-CALL_FIELDS = "name", "arguments"
-LONGEST_WAIT = 300.0
-"""The most seconds of a `Retry-After` that are obeyed."""
 MAX_TOKENS, REASONING_TOKENS = 512, 8192
 """The default limit on a reply, and what it becomes for a model whose hidden reasoning counts towards it."""
 
@@ -70,7 +65,7 @@ class ServerJudge:
             if not getattr(self, name) >= least:
                 raise ValueError(f"Got {name}={getattr(self, name)}; expected at least {least}.")
         self._client = Client(self.base_url, self.model, self.key_env, self.timeout, retries=0)
-        self._toolbox = {tool.schema["function"]["name"]: tool for tool in map(as_tool, self.tools)}
+        self._toolbox = Toolbox(self.tools)
         self._lock, self._slots = threading.Lock(), threading.Semaphore(self.concurrency)
         self._cache: OrderedDict[bytes, Future[Any]] = OrderedDict()
         self._failures, self._failing_since = 0, 0.0
@@ -148,53 +143,35 @@ class ServerJudge:
     def _converse(self, messages: list[dict[str, Any]]) -> str:
         """Extends `messages` to the judge's next reply that calls no tool. One that was cut off counts as empty."""
         for _ in range(MAX_TOOL_ROUNDS + 1):
-            text, calls, cut = self._request(messages)
-            messages.append({"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {}))
-            if not calls:
-                return "" if cut else text
+            answer = self._request(messages)
+            reply = {"role": "assistant", "content": answer.message["content"]}
+            if not answer.calls:
+                messages.append(reply)
+                return "" if answer.cut else reply["content"]
+            calls = [wire_call(id or f"call_{n}", name, args) for n, (id, name, args) in enumerate(answer.calls)]
+            messages.append(reply | {"tool_calls": calls})
             for call in calls:
                 result = shown(self._run(**call["function"]))
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
         raise Failed(f"more than {MAX_TOOL_ROUNDS} rounds of tool calls")
 
     def _run(self, name: str, arguments: str) -> Call:
-        if name not in self._toolbox:
-            return Call(name, {}, f"unknown tool. The tools are: {', '.join(self._toolbox)}.", "unknown_tool")
         try:
             args = {**json.loads(arguments)}
         except (TypeError, ValueError, RecursionError):
             return Call(name, {}, "the arguments are not a JSON object.", "malformed")
-        call = self._toolbox[name].run(Call(name, args, ""), self.timeout)
+        call = self._toolbox.run(Call(name, args, ""), self.timeout)
         return replace(call, result=call.result[:MAX_RESULT_CHARS])
 
-    def _request(self, messages: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]], bool]:
-        tools = {"tools": [tool.schema for tool in self._toolbox.values()]} if self.tools else {}
+    def _request(self, messages: list[dict[str, Any]]) -> Answer:
+        tools = {"tools": self._toolbox.schemas} if self.tools else {}
         time.sleep(max(self._not_before - time.monotonic(), 0))
         limits = self.max_tokens, REASONING_TOKENS if self.max_tokens == MAX_TOKENS else self.max_tokens
         try:
-            choice = self._client.complete(messages, limits, temperature=0, **tools).choices[0]
+            return self._client.complete(messages, limits, temperature=0, **tools)
         except Failed as error:
-            self._not_before = max(self._not_before, time.monotonic() + _retry_after(error.headers))
+            self._not_before = max(self._not_before, time.monotonic() + error.retry_after)
             raise
-        try:
-            message = choice.message.model_dump(warnings=False)
-            (said,) = read_chat([{"role": "assistant", "content": message.get("content") or ""}], "The reply")
-            calls = [
-                {"id": call["id"], "type": "function", "function": {key: call["function"][key] for key in CALL_FIELDS}}
-                for call in message.get("tool_calls") or ()
-            ]
-        except (LookupError, TypeError, ValueError):
-            raise Failed("a response that is not a chat completion") from None
-        return said["content"], calls, choice.finish_reason == "length"
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that a server asks for, as a number or as a date."""
-    text, seconds = headers.get("retry-after", "0"), 0.0
-    with contextlib.suppress(ValueError):
-        is_number = re.fullmatch(r"[\d.]+", text)
-        seconds = float(text) if is_number else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
-    return min(seconds, LONGEST_WAIT)
 
 
 def _verdict(text: str) -> float | None:

@@ -13,7 +13,7 @@ from typing import Any
 from envs.judge_server import ServerJudge
 from envs.protocol import Call, Reward, Task, Transcript, Turn
 
-__all__ = ["Judge", "equivalent_answer", "ranking", "rubric", "useful_call"]
+__all__ = ["equivalent_answer", "ranking", "rubric", "useful_call"]
 
 Judge = Callable[[str], float | None]
 

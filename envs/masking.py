@@ -95,6 +95,15 @@ def bound_arguments(function: functools.partial) -> dict[Any, Any]:
     return {names[place] if place < len(names) else place: value for place, value in enumerate(function.args)}
 
 
+def closure_of(function: Any) -> dict[str, Any]:
+    """The values that a function holds from the functions around it, by name."""
+    values = {}
+    for place, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with contextlib.suppress(ValueError):  # A cell may be empty.
+            values[function.__code__.co_freevars[place]] = cell.cell_contents
+    return values
+
+
 def _in_environment() -> frozenset[str]:
     return _in_variables(tuple(os.environ.items()))
 
@@ -147,9 +156,7 @@ def _held(name: object, value: Any) -> Iterable[tuple[object, Any]]:
 def _of_function(function: Any) -> list[tuple[object, Any]]:
     code, space = function.__code__, function.__globals__
     held: list[tuple[object, Any]] = [(name, space[name]) for name in code.co_names if name in space]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # A cell may be empty.
-            held.append((name, cell.cell_contents))
+    held += closure_of(function).items()
     positional = code.co_varnames[: code.co_argcount]
     held += zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
     return [*held, *(function.__kwdefaults__ or {}).items()]

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from envs.protocol import Call
@@ -87,7 +87,7 @@ def json_call(text: str, key: str) -> Call:
         call = json.loads(text)
     except (ValueError, RecursionError):
         return Call("", {}, "the call is not valid JSON.", "malformed")
-    if problem := unstorable(call):
+    if problem := json_problem(call):
         return Call("", {}, f"the call {problem}.", "malformed")
     if not (isinstance(call, dict) and isinstance(call.get("name"), str) and set(call) <= {"name", key, "type"}):
         return Call("", {}, f'write a call as {{"name": ..., "{key}": {{...}}}}.', "malformed")
@@ -104,14 +104,18 @@ def xml_call(text: str, tools: Sequence[Mapping[str, Any]]) -> Call:
         values[parameter[1]], end = parameter[2], parameter.end()
     if function is None or text[end:].strip() != "</function>":
         return Call("", {}, "write a call as <function=NAME><parameter=KEY>VALUE</parameter></function>.", "malformed")
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-    properties = schemas.get(function[1], {}).get("properties", {})
+    properties = parameters_of(tools).get(function[1], {}).get("properties", {})
     args = {name: _typed(value, properties.get(name)) for name, value in values.items()}
-    problem = unstorable(args)
+    problem = json_problem(args)
     return Call("", {}, f"the call {problem}.", "malformed") if problem else Call(function[1], args, "")
 
 
-def unstorable(data: Any) -> str | None:
+def parameters_of(tools: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The schema of each tool's arguments, by its name."""
+    return {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+
+
+def json_problem(data: Any) -> str | None:
     """What keeps some parsed JSON out of a log or a tokenizer, if anything does."""
     level = [data]
     for _ in range(MAX_NESTING):
@@ -125,8 +129,8 @@ def unstorable(data: Any) -> str | None:
     return None
 
 
-def _items(value: Any) -> Iterator[Any]:
-    return iter(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _end_of_call(text: str, start: int, tag: str) -> int | None:

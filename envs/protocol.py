@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Number
 from random import Random
 from typing import Any, Literal
@@ -143,18 +143,18 @@ class Step:
     """The environment's response to a reply.
 
     Attributes:
-        messages: The observation. None at all ends the episode.
-        restart: `messages` replace the whole context (compaction), which starts a new segment.
+        messages: The observation. With neither these nor a `prompt`, the episode ends.
         state: Names the situation that the next turn faces, where different histories can reach the same one.
         if_unread: Replaces `rewards` if the episode runs out of turns or context before the policy reads `messages`.
         prompt: Opens the next turn in place of `messages`, with its own stops and tools, even after a cut reply.
+            Unless it `follows` a turn it replaces the whole context, as compaction does, and starts a new segment.
         end: Ends the episode for this reason. After "error", its `Outcome` says what went wrong.
     """
 
     messages: Sequence[Message] = ()
     calls: tuple[Call, ...] = ()
     rewards: Rewards = field(default_factory=dict)
-    restart: bool = False
+    _: KW_ONLY
     state: str | None = None
     if_unread: Rewards | None = None
     prompt: Prompt | None = None
@@ -168,7 +168,7 @@ class Step:
 
     def next_prompt(self, last: Prompt, turn: int) -> Prompt:
         """What opens the turn after the one that this step answers, which had the prompt `last`."""
-        return self.prompt or replace(last, messages=self.messages, follows=None if self.restart else turn)
+        return self.prompt or replace(last, messages=self.messages, follows=turn)
 
 
 @dataclass(frozen=True)

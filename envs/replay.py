@@ -40,7 +40,7 @@ class Replay(Env):
                 raise CannotFork(f"Replay needs a deterministic environment, but {self._task.id} got another prompt.")
             for number, (reply, clip, step) in enumerate(self._history, 1):
                 again = twin._env.step(reply, clip)
-                if (again.messages, again.restart, again.state) != (step.messages, step.restart, step.state):
+                if (again.messages, again.prompt, again.state) != (step.messages, step.prompt, step.state):
                     raise CannotFork(
                         f"Replay needs a deterministic environment, but turn {number} of {self._task.id} "
                         "gave another observation the second time."

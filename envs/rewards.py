@@ -12,7 +12,7 @@ from typing import Any
 from envs.formats import Format
 from envs.matching import contains, holds, normalize, squad_normalize
 from envs.maths import math_equal
-from envs.protocol import Reward, Task, Transcript, Turn, texts
+from envs.protocol import Reward, Rewards, Task, Transcript, Turn, texts
 
 __all__ = [
     "answer_present",
@@ -20,7 +20,6 @@ __all__ = [
     "evidence_found",
     "exact_match",
     "math_equal",
-    "normalize",
     "paper_rewards",
     "retrieval_hit",
     "squad_match",
@@ -123,6 +122,11 @@ def with_usual_metrics(task: Task, metrics: Mapping[str, Reward] | None) -> dict
     if metrics is None:
         metrics = {"exact_match": exact_match} if task.answers else {}
     return {"tool_use": tool_use, **metrics}
+
+
+def costs_only(rewards: Rewards) -> Rewards:
+    """What a turn keeps of its rewards if the policy never reads its results."""
+    return {name: paid and min(paid, 0.0) for name, paid in rewards.items()}
 
 
 def rescaled(value: Any, factor: float) -> Any:

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from envs.chat.messages import folded
 from envs.data.chats import messages_of
-from envs.data.rows import Table, fold, nested, pick, read_rows
+from envs.data.rows import Table, nested, pick, read_rows
 from envs.data.tfds import tfds_rows
 from envs.protocol import EARLIER, Message, Task, texts
 
@@ -91,7 +92,7 @@ def _prompt(value: Any, column: str, place: str) -> tuple[str, list[Message]]:
         if isinstance(chat, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", chat, re.IGNORECASE):
             raise ValueError(f"{place}: {column!r} begins like a list of messages, but is not valid JSON.")
         return _text(value, column, place), []
-    if isinstance(value, str) and not any({"role", "from"} & set(map(fold, message)) for message in chat):
+    if isinstance(value, str) and not any({"role", "from"} & set(map(folded, message)) for message in chat):
         return _text(value, column, place), []  # A question may be some other JSON.
     *earlier, last = messages_of(chat, column, place)
     if last["role"] != "user":

@@ -1,16 +1,15 @@
 """The ready-made environment: plain functions as tools, and plain functions as rewards."""
 
 import copy
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from envs.chat.calls_as_text import calls_as_text, results_as_text
 from envs.chat.messages import read_chat
-from envs.chat.spelling import spell_out
-from envs.faults import Fault, failed, gravest
+from envs.faults import Fault, call_rewards, failed, gravest, warn_once
 from envs.formats import Format, Terse
 from envs.protocol import (
     EARLIER,
@@ -29,11 +28,10 @@ from envs.protocol import (
     Transcript,
     Turn,
 )
-from envs.rewards import no_action, repeated_calls, with_usual_metrics
+from envs.rewards import costs_only, no_action, repeated_calls, with_usual_metrics
 from envs.runtime.deadline import within
 from envs.runtime.user_code import printable
-from envs.scoring import costs_only, pay, warn_once
-from envs.tools import FAULTS, as_tool, shown
+from envs.tools import FAULTS, Toolbox, shown
 
 Compact = Callable[[Transcript], Sequence[Message] | None]
 
@@ -73,11 +71,8 @@ class ToolEnv(Env):
     ) -> None:
         if max_calls < 1 or not timeout > 0:
             raise ValueError(f"max_calls={max_calls} and timeout={timeout} must both be positive.")
-        self._tools = {tool.schema["function"]["name"]: tool for tool in map(as_tool, tools)}
-        if len(self._tools) < len(tools):
-            raise ValueError(f"`tools` holds {len(tools)} tools but only the names {', '.join(self._tools)}.")
-        self._schemas = [tool.schema for tool in self._tools.values()]
-        self._prompt = _opening(task, format, system, self._schemas, max_calls)
+        self._toolbox = Toolbox(tools)
+        self._prompt = _opening(task, format, system, self._toolbox.schemas, max_calls)
         self._turn_rewards, self._outcome_rewards = turn_rewards or {}, outcome_rewards or {}
         self._metrics = {"repeated_calls": repeated_calls, "no_action": no_action, **with_usual_metrics(task, metrics)}
         self.format, self._max_calls, self._timeout = format, max_calls, timeout
@@ -90,7 +85,7 @@ class ToolEnv(Env):
         return self._prompt
 
     def step(self, reply: Reply, clip: Clip) -> Step:
-        turn = self.format.parse(reply, self._schemas)
+        turn = self.format.parse(reply, self._toolbox.schemas)
         wanted = () if reply.cut or turn.answer is not None else turn.calls
         done = self._run_all(wanted)
         # The sampler counts what it clips. `within` keeps a repeated step from counting twice.
@@ -100,27 +95,24 @@ class ToolEnv(Env):
             outage = Fault("world", f"The tool {done[-1].name!r} is unavailable. {printable(done[-1].result, 500)}")
             self._transcript, self._fault = transcript, gravest(self._fault, outage)
             return Step(calls=calls, end="error")
-        rewards, fault = pay(self._turn_rewards, transcript, self._timeout)
+        rewards, fault = call_rewards(self._turn_rewards, transcript, self._timeout)
         # Nothing has changed before here, so the step can be repeated after a call overruns.
         self._transcript, self._fault = transcript, gravest(self._fault, fault)
         if not calls:
             return Step(rewards=rewards)
         costs = None if self._pay_unread else costs_only(rewards)
         if self._compact is not None and (kept := self._compact(transcript)) is not None:
-            messages = list(self._prompt.messages)
-            for role, group in itertools.groupby(kept, lambda message: message["role"]):
-                run = list(group)
-                messages += self.format.observe([message["content"] for message in run]) if role == "tool" else run
-            return Step(messages, calls, rewards, restart=True, if_unread=costs)
+            messages = [*self._prompt.messages, *results_as_text(self.format, kept)]
+            return Step((), calls, rewards, if_unread=costs, prompt=replace(self._prompt, messages=messages))
         return Step(self.format.observe([call.result for call in calls]), calls, rewards, if_unread=costs)
 
     def score(self, end: End) -> Outcome:
         if any(call.error == "unavailable" for turn in self._transcript.turns for call in turn.calls):
             return failed(self._fault, Outcome())
         transcript = replace(self._transcript, end=end)
-        measured, _ = pay(self._metrics, transcript, self._timeout)
+        measured, _ = call_rewards(self._metrics, transcript, self._timeout)
         metrics = {name: value for name, value in measured.items() if value is not None}
-        rewards, fault = pay(self._outcome_rewards, transcript, self._timeout)
+        rewards, fault = call_rewards(self._outcome_rewards, transcript, self._timeout)
         return failed(gravest(self._fault, fault), Outcome(rewards, metrics, transcript.answer))
 
     def fork(self) -> "ToolEnv":
@@ -135,23 +127,15 @@ class ToolEnv(Env):
         """A turn's calls with their results, up to the first that the world fails."""
         done = []
         for call in wanted[: self._max_calls]:
-            done.append(self._run(call))
-            if done[-1].error == "unavailable":
+            call = self._toolbox.run(call, self._timeout, self._stateless)
+            done.append(call)
+            if call.error in FAULTS:
+                warn_once(f"The tool {call.name!r} failed", call.result, self._transcript.task)
+            if call.error == "unavailable":
                 return done
         if len(wanted) > self._max_calls:
             done.append(Call("", {}, f"only {self._max_calls} of your {len(wanted)} calls ran.", "malformed"))
         return done
-
-    def _run(self, call: Call) -> Call:
-        if call.error:
-            return call
-        if call.name not in self._tools:
-            known = ", ".join(self._tools) or "none"
-            return replace(call, result=f"unknown tool. The tools are: {known}.", error="unknown_tool")
-        call = self._tools[call.name].run(call, self._timeout, self._stateless)
-        if call.error in FAULTS:
-            warn_once(f"The tool {call.name!r} failed", call.result, self._transcript.task)
-        return call
 
 
 def _opening(task: Task, format: Format, system: str, schemas: Sequence[Mapping], max_calls: int) -> Prompt:
@@ -159,7 +143,8 @@ def _opening(task: Task, format: Format, system: str, schemas: Sequence[Mapping]
     earlier = read_chat(task.info.get(EARLIER, ()), f"Task {task.id!r}")
     systems = [system, *(message["content"] for message in earlier if message["role"] == "system")]
     prompt = format.prompt("\n\n".join(filter(None, systems)), task.question, schemas, max_calls)
-    chat = spell_out(format, [message for message in earlier if message["role"] != "system"])
+    history = [message for message in earlier if message["role"] != "system"]
+    chat = calls_as_text(format, history) if history else []
     return replace(prompt, messages=[*prompt.messages[:-1], *chat, prompt.messages[-1]], format=format)
 
 

@@ -7,9 +7,12 @@ import re
 import traceback
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired
+
+import pydantic
+from typing_extensions import TypedDict
 
 from envs.faults import Overran, is_outage, may_be_running, retried
 from envs.masking import keys_of, masked, masked_error, secrets_of
@@ -58,6 +61,25 @@ class Tool:
             return replace(call, result=message, error=kind, traceback=trace)
 
 
+class Toolbox:
+    """Some functions as tools, which calls name."""
+
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        self._tools = {tool.schema["function"]["name"]: tool for tool in map(as_tool, functions)}
+        if len(self._tools) < len(functions):
+            raise ValueError(f"`tools` holds {len(functions)} tools but only the names {', '.join(self._tools)}.")
+        self.schemas = [tool.schema for tool in self._tools.values()]
+
+    def run(self, call: Call, timeout: float, stateless: bool = False) -> Call:
+        """The call with its result, or with its error. One that could not be read stays as it is."""
+        if call.error:
+            return call
+        if call.name not in self._tools:
+            known = ", ".join(self._tools) or "none"
+            return replace(call, result=f"unknown tool. The tools are: {known}.", error="unknown_tool")
+        return self._tools[call.name].run(call, timeout, stateless)
+
+
 def as_tool(fn: Callable[..., Any]) -> Tool:
     """Uses `fn.schema` if there is one, and else the name, docstring and signature. Bound keywords stay hidden."""
     if schema := getattr(fn, "schema", None):
@@ -101,9 +123,6 @@ def _annotation(fn: Any, parameter: inspect.Parameter) -> Any:
 @functools.lru_cache(maxsize=256)
 def _arguments(fields: tuple[tuple[str, Any, bool], ...]) -> tuple[dict[str, Any], Callable[..., Any]]:
     """The JSON schema and the check for (name, type, required) fields. Cached, since every episode asks."""
-    import pydantic
-    from typing_extensions import TypedDict
-
     record = TypedDict("Arguments", {name: kind if must else NotRequired[kind] for name, kind, must in fields})  # type: ignore[misc]
     adapter = pydantic.TypeAdapter(pydantic.with_config(extra="forbid", coerce_numbers_to_str=True)(record))
     schema = adapter.json_schema()

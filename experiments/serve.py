@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from envs.api.requests import ApiError, ChatRequest, read_body
+from envs.api.requests import PENALTIES, ApiError, ChatRequest, read_body
 from envs.api.server import Server
 from envs.api.turns import Completion, to_completion, to_prompt
 from envs.formats import Format, Tagged, Terse
@@ -51,17 +51,14 @@ def complete_all(policy: Policy, format: Format | None, requests: Sequence[ChatR
     temperature = policy.sampler.settings.temperature
 
     def distribution(place: int) -> tuple[float, int, float]:
-        wanted = requests[place].sampling
-        return (
-            wanted.get("temperature", temperature),
-            max(int(wanted.get("top_k", 0)), 0),
-            max(wanted.get("top_p", 1.0), 1e-9),
-        )
+        request = requests[place]
+        wanted = temperature if request.temperature is None else request.temperature
+        return wanted, request.top_k, max(request.top_p, 1e-9)
 
     def turn(place: int) -> Request:
         env = partial(_OneTurn, to_prompt(requests[place], format))
-        seed = int(requests[place].sampling.get("seed", secrets.randbits(63)))
-        return Request(env, Task(str(place), ""), draw=(seed, "serve"))
+        seed = requests[place].seed
+        return Request(env, Task(str(place), ""), draw=(secrets.randbits(63) if seed is None else seed, "serve"))
 
     answers: dict[int, Completion | ApiError] = {}
     for how, places in itertools.groupby(sorted(range(len(requests)), key=distribution), distribution):
@@ -86,8 +83,8 @@ def serve(policy: Policy, format: Format | None, port: int) -> None:
     waiting: queue.SimpleQueue[tuple[ChatRequest, Future]] = queue.SimpleQueue()
 
     async def complete(request: ChatRequest, retry: bool) -> Completion:
-        if request.unsupported:
-            raise ApiError(400, f"{request.unsupported[0]} is not supported.", param=request.unsupported[0])
+        for name in request.changed(PENALTIES):
+            raise ApiError(400, f"{name} is not supported.", param=name)
         prompt = to_prompt(request, format)  # What cannot be offered is this client's error alone.
         try:
             if prompt.tools:

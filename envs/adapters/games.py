@@ -13,6 +13,7 @@ from envs.adapters.generators import Generators
 from envs.protocol import THINK, Clip, End, Env, Outcome, Prompt, Reply, Step, Suite, Task
 from envs.replay import Replay
 from envs.runtime.extras import require
+from envs.suites.splits import check_split
 
 MOST_TASKS = 10**6
 FIRST_SEED = {"train": 0, "dev": MOST_TASKS, "test": 2 * MOST_TASKS}
@@ -93,8 +94,7 @@ def game_suite(
     unfinished: float,
 ) -> Suite:
     """A task for each seed. The training, development and test seeds are three separate ranges."""
-    if split not in ("test", "dev"):
-        raise ValueError(f"data.split is {split!r}; expected 'test' or 'dev'.")
+    check_split(split)
     if not isinstance(unfinished, int | float):
         raise ValueError(f"data.unfinished is {unfinished!r}; expected a number.")
     train = _tasks(id, FIRST_SEED["train"], train_tasks, "train_tasks")

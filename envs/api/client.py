@@ -1,11 +1,15 @@
 """The one client of another OpenAI-compatible server, for judges and for evaluation."""
 
+import contextlib
+import email.utils
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from envs.chat.messages import read_chat
 from envs.masking import masked_error
 from envs.protocol import Message, Refused
 from envs.runtime.extras import require
@@ -13,18 +17,29 @@ from envs.runtime.extras import require
 SENT = {"host", "accept", "accept-encoding", "connection", "content-type", "content-length", "user-agent"}
 """The headers that go out beside the key. The library would add what the environment holds for OpenAI's own server."""
 REFUSABLE = ("temperature", "top_p")
+LONGEST_WAIT = 300.0
+"""The most seconds of a `Retry-After` that are obeyed."""
 
 
 class Failed(Exception):
     """A request got no completion. `status` is None if no response came. The text never holds the key."""
 
-    def __init__(self, cause: str, status: int | None = None, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(self, cause: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(cause)
-        self.status, self.headers = status, headers or {}
+        self.status, self.retry_after = status, retry_after
 
 
 class TooLong(ValueError):
     """A chat does not fit the server's context."""
+
+
+class Answer(NamedTuple):
+    """A server's reply. `message` has its text and reasoning, and each call an id, a name and unread arguments."""
+
+    message: Message
+    calls: list[tuple[str | None, str, Any]]
+    tokens: int
+    cut: bool
 
 
 class Client:
@@ -44,8 +59,8 @@ class Client:
         self._client = self._openai.OpenAI(base_url=base_url, api_key=self._key, **options)
         self._refused: set[str] = set()
 
-    def complete(self, messages: Sequence[Message], limits: tuple[int, int], **options: Any) -> Any:
-        """A completion that has a message. What the server once refuses, as reasoning models do, is not sent again.
+    def complete(self, messages: Sequence[Message], limits: tuple[int, int], **options: Any) -> Answer:
+        """The reply to a chat. What the server once refuses, as reasoning models do, is not sent again.
 
         Args:
             limits: The most tokens of a reply, and the most where hidden reasoning counts too.
@@ -55,7 +70,7 @@ class Client:
         try:
             completion = self._client.chat.completions.create(model=self._model, messages=messages, **sent)
             if completion.choices[0].message.model_dump(warnings=False):
-                return completion
+                return _answer(completion)
             status, body, headers = None, "a response with no message", {}
         except self._openai.APIStatusError as error:
             status, body, headers = error.status_code, error.response.text[:4000], error.response.headers
@@ -72,13 +87,35 @@ class Client:
         if status == 400 and (refused := _complained_of(sent, body)):
             self._refused.add(refused)
             return self.complete(messages, limits, **options)
-        raise Failed(f"HTTP {status}: {body[:200]!r}" if status else body, status, headers)
+        raise Failed(f"HTTP {status}: {body[:200]!r}" if status else body, status, _retry_after(headers))
 
     def _keep_own_headers(self, request: Any) -> None:
         for name in {name.lower() for name in request.headers} - SENT - {"x-stainless-retry-count"}:
             del request.headers[name]
         if request.url.netloc == self._client.base_url.netloc:  # A redirect may lead elsewhere.
             request.headers["authorization"] = f"Bearer {self._key}"
+
+
+def _answer(completion: Any) -> Answer:
+    choice = completion.choices[0]
+    given = choice.message.model_dump(warnings=False)
+    try:
+        sent = given.pop("tool_calls", None) or ()
+        calls = [(call.get("id"), call["function"]["name"], call["function"].get("arguments") or "{}") for call in sent]
+        (message,) = read_chat([{**given, "role": "assistant"}], "The server's reply")
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Failed(f"a reply that cannot be read: {error}", 200) from None
+    tokens = getattr(completion.usage, "completion_tokens", 0)
+    return Answer(message, calls, tokens, choice.finish_reason == "length")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that a server asks for, as a number or as a date."""
+    text, seconds = headers.get("retry-after", "0"), 0.0
+    with contextlib.suppress(ValueError):
+        is_number = re.fullmatch(r"[\d.]+", text)
+        seconds = float(text) if is_number else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+    return min(seconds, LONGEST_WAIT)
 
 
 def _complained_of(sent: Mapping[str, Any], complaint: str) -> str | None:

@@ -1,7 +1,6 @@
 """Where an agent's requests wait for the sampler: the server puts them in, and the episode takes them in order."""
 
 import asyncio
-import dataclasses
 import functools
 import logging
 import re
@@ -10,8 +9,8 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from envs.api.requests import ApiError, ChatRequest
-from envs.api.results import marks_failure
+from envs.api.requests import PENALTIES, SAMPLING, ApiError, ChatRequest
+from envs.api.tool_results import marks_failure
 from envs.api.turns import Completion, to_prompt
 from envs.formats import Format
 from envs.masking import masked, masked_error
@@ -46,8 +45,9 @@ class Inbox:
     async def complete(self, request: ChatRequest, retry: bool) -> Completion:
         """Waits for a request's turn. A client that asks again gets the answer that it missed, and no second turn."""
         to_prompt(request, self._format)  # What the format cannot offer is the client's error.
-        _warn_of_overrides(request)
-        request = dataclasses.replace(request, messages=list(map(self._without_secrets, request.messages)))
+        for name in request.changed(SAMPLING | PENALTIES):
+            _warn_once(name)
+        request = request.model_copy(update={"messages": list(map(self._without_secrets, request.messages))})
         with self._changed:
             self.refusal = None
             if self._closed:
@@ -103,14 +103,6 @@ class Inbox:
         text = masked(message["content"], self._secrets)
         is_error = message["role"] == "tool" and (marks_failure(message) or re.search(r"Error\b", text[:200]))
         return {**message, "content": masked_error(text) if is_error else text}
-
-
-def _warn_of_overrides(request: ChatRequest) -> None:
-    neutral = {"top_p": (1,), "top_k": (0, -1)}
-    for name in (name for name, value in request.sampling.items() if value not in neutral.get(name, ())):
-        _warn_once(name)
-    for name in request.unsupported:
-        _warn_once(name)
 
 
 @functools.cache

@@ -1,24 +1,17 @@
 """Reads a request for a chat completion, or says in OpenAI's form why it cannot."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from envs.api.demands import Demand, read_demand
-from envs.chat.messages import read_chat, read_tools
-from envs.parsing import unstorable
-from envs.protocol import SAMPLERS_VARIABLES, Message
+import pydantic
+from pydantic import AliasChoices, AliasPath, Field, ValidationInfo, field_validator
 
-NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "logit_bias": ({},),
-}
-"""Changes to the distribution that the sampler does not have, with the values at which they ask for nothing."""
+from envs.chat.messages import read_chat, read_tools
+from envs.parsing import json_problem
+from envs.protocol import SAMPLERS_VARIABLES, Message
+from envs.runtime.extras import require
+
 REFUSED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "add_generation_prompt": (True,),
@@ -30,10 +23,10 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 }
 """Fields that would change what a request means and that cannot be obeyed, with the values at which they do not."""
 HINTS = {"n": " Send a request for each reply.", "functions": " It is the older form of `tools`."}
-VARIABLES = ("enable_thinking", "reasoning_effort")
-"""Fields that servers hand to the chat template, as they do those of `chat_template_kwargs`."""
-SAMPLING = {"temperature": (0, 2), "top_p": (0, 1), "top_k": (-1, 2**30), "seed": (-(2**63), 2**64)}
-"""Settings that a server obeys and that training overrides, with their ranges."""
+SAMPLING = {"temperature", "top_p", "top_k", "seed"}
+"""Settings that a server obeys and that training overrides."""
+PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "logit_bias"}
+"""Changes to the distribution that the sampler does not have. A server refuses them, and training overrides them."""
 
 
 class ApiError(Exception):
@@ -46,31 +39,104 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-@dataclass(frozen=True)
-class ChatRequest:
-    """What a client asked for.
+class ChatRequest(pydantic.BaseModel, frozen=True, strict=True, defer_build=True):
+    """What a client asked for. Its `tools` and `messages` are as `read_tools` and `read_chat` give them.
 
     Attributes:
-        messages: As `read_chat` gives them.
-        variables: For the chat template.
-        may_call: Whether a call in the reply is returned as one.
-        sampling: The settings of `SAMPLING` that it gave.
-        unsupported: The settings of `NEUTRAL` that it gave other values.
+        forced_tools: The reply must call one of these, if there are any.
+        reply_schema: A reply that makes no call must be JSON that fits this.
     """
 
-    model: str
-    messages: Sequence[Message]
-    tools: list[dict[str, Any]]
-    demand: Demand
-    variables: Mapping[str, Any]
-    may_call: bool
-    parallel_calls: bool
-    stop: tuple[str, ...]
-    max_tokens: int | None
-    stream: bool
-    stream_usage: bool
-    sampling: Mapping[str, float]
-    unsupported: tuple[str, ...]
+    tools: list[dict[str, Any]] = []
+    messages: list[Message] = Field(min_length=1)
+    tool_choice: Any = "auto"
+    forced_tools: list[str] = Field([], validation_alias="tool_choice")
+    reply_schema: dict[str, Any] | None = Field(None, validation_alias="response_format")
+    parallel_tool_calls: bool = True
+    stop: list[str] = []
+    max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    stream: bool = False
+    stream_usage: bool | None = Field(None, validation_alias=AliasPath("stream_options", "include_usage"))
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: Any = None
+    reasoning_effort: Any = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = Field(0, ge=0, le=2**30)
+    seed: int | None = Field(None, ge=-(2**63), le=2**64)
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: float = 1
+    min_p: float = 0
+    logit_bias: dict[str, Any] = {}
+
+    def changed(self, names: set[str]) -> dict[str, Any]:
+        """Those of some fields that the client gave another value than their default."""
+        return self.model_dump(include=names, exclude_defaults=True)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What the chat template is told."""
+        return self.changed({"enable_thinking", "reasoning_effort"}) | self.chat_template_kwargs
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _read_tools(cls, tools: Any) -> Any:
+        return read_tools(tools, "`tools`")
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _read_messages(cls, messages: Any, earlier: ValidationInfo) -> Any:
+        return read_chat(messages, "`messages`", earlier.data.get("tools", []))
+
+    @field_validator("forced_tools", mode="before")
+    @classmethod
+    def _read_tool_choice(cls, choice: Any, earlier: ValidationInfo) -> list[str]:
+        offered = [tool["function"]["name"] for tool in earlier.data.get("tools", [])]
+        match choice:
+            case "auto" | "none":
+                return []
+            case "required" | "any" if offered:
+                return offered
+            case {"function": {"name": name}} | {"name": name} if name in offered:
+                return [name]
+        raise ValueError(f"tool_choice={choice!r:.80} is not valid: expected auto, none, required or one of `tools`.")
+
+    @field_validator("reply_schema", mode="before")
+    @classmethod
+    def _read_response_format(cls, wanted: Any) -> Mapping[str, Any] | None:
+        match wanted:
+            case {"type": "text"}:
+                return None
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+                validator = require("jsonschema", "agents").Draft7Validator
+                if json_problem(schema) or not validator(validator.META_SCHEMA).is_valid(schema):
+                    raise ValueError("The schema of response_format is not a valid JSON schema.")
+                return schema
+            case {"type": "json_object"}:
+                return {"type": "object"}
+        raise ValueError(f"response_format={wanted!r:.80} is not valid: expected text, json_object or json_schema.")
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: Any) -> Any:
+        return [text for text in (stop if isinstance(stop, list) else [stop]) if text != ""]
+
+    @field_validator("max_tokens", "top_k", "seed", mode="before")
+    @classmethod
+    def _whole(cls, number: Any, field: ValidationInfo) -> Any:
+        if field.field_name == "top_k" and number == -1:  # vLLM's word for no limit.
+            return 0
+        return int(number) if isinstance(number, float) else number
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if problem := json_problem(variables):
+            raise ValueError(f"`chat_template_kwargs` {problem}.")
+        if taken := sorted(SAMPLERS_VARIABLES & set(variables)):
+            raise ValueError(f"chat_template_kwargs.{taken[0]} cannot be set.")
+        return variables
 
 
 def read_request(data: bytes) -> ChatRequest:
@@ -88,65 +154,15 @@ def read_body(body: Any) -> ChatRequest:
     """The request that some JSON data holds. A field that is null counts as absent."""
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    body = {key: value for key, value in body.items() if value is not None}
+    body = {name: value for name, value in body.items() if value is not None}
     for name, harmless in REFUSED.items():
         if name in body and body[name] not in harmless:
             raise ApiError(400, f"{name}={body[name]!r:.40} is not supported.{HINTS.get(name, '')}", param=name)
-    with _about("tools"):
-        tools = read_tools(body.get("tools", []), "`tools`")
-    with _about("messages"):
-        if not (messages := read_chat(body.get("messages"), "`messages`", tools)):
-            raise ValueError("`messages` must be a list of at least one message.")
-    with _about("response_format" if "response_format" in body else "tool_choice"):
-        offered = [tool["function"]["name"] for tool in tools]
-        demand = read_demand(body.get("tool_choice"), body.get("response_format"), offered)
-    limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
-    options = body.get("stream_options")
-    return ChatRequest(
-        model=str(body.get("model", "policy")),
-        messages=messages,
-        tools=tools,
-        demand=demand,
-        variables=_variables(body),
-        may_call=body.get("tool_choice") != "none",
-        parallel_calls=body.get("parallel_tool_calls") is not False,
-        stop=_stop(body.get("stop", [])),
-        max_tokens=int(_number(body, limit, 1, 2**31)) if limit in body else None,
-        stream=body.get("stream") is True,
-        stream_usage=isinstance(options, dict) and options.get("include_usage") is True,
-        sampling={name: _number(body, name, *bounds) for name, bounds in SAMPLING.items() if name in body},
-        unsupported=tuple(name for name, values in NEUTRAL.items() if name in body and body[name] not in values),
-    )
-
-
-@contextlib.contextmanager
-def _about(field: str) -> Iterator[None]:
     try:
-        yield
-    except ValueError as error:
-        raise ApiError(400, str(error), param=field) from None
-
-
-def _variables(body: Mapping[str, Any]) -> dict[str, Any]:
-    given = body.get("chat_template_kwargs", {})
-    if not isinstance(given, dict) or unstorable(given):
-        raise ApiError(400, "`chat_template_kwargs` must be a JSON object.", param="chat_template_kwargs")
-    if taken := sorted(SAMPLERS_VARIABLES & set(given)):
-        raise ApiError(400, f"chat_template_kwargs.{taken[0]} cannot be set.", param="chat_template_kwargs")
-    return {name: body[name] for name in VARIABLES if name in body} | given
-
-
-def _stop(stop: Any) -> tuple[str, ...]:
-    strings = [stop] if isinstance(stop, str) else stop
-    if not (isinstance(strings, list) and all(isinstance(text, str) for text in strings)):
-        raise ApiError(400, "`stop` must be a string, or a list of them.", param="stop")
-    return tuple(filter(None, strings))
-
-
-def _number(body: Mapping[str, Any], name: str, low: float, high: float) -> float:
-    value = body[name]
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise ApiError(
-            400, f"{name}={value!r:.40} is not valid: expected a number from {low:g} to {high:g}.", param=name
-        )
-    return value
+        return ChatRequest.model_validate(body)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        if first["type"] == "value_error":
+            raise ApiError(400, str(first["ctx"]["error"]), param=name) from None
+        raise ApiError(400, f"{name}={body.get(name)!r:.40} is not valid. {first['msg']}.", param=name) from None

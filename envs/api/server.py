@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import secrets
 import threading
@@ -104,65 +103,63 @@ class Server:
         if (http.content_length or 0) > MAX_BODY:
             raise self._web.HTTPRequestEntityTooLarge(MAX_BODY, http.content_length)
 
-        request = dataclasses.replace(read_request(await http.read()), model=route.endpoint.model)
+        request = read_request(await http.read())
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
         answer = asyncio.ensure_future(route.complete(request, is_retry))
         self.waiting += 1
         try:
-            return await self._respond(http, request, answer, HEARTBEAT if route.private else None)
+            return await self._respond(http, route, request.stream, answer)
         finally:
             self.waiting -= 1
             answer.cancel()
 
-    async def _respond(self, http: Any, request: ChatRequest, answer: asyncio.Future, beat: float | None) -> Any:
+    async def _respond(self, http: Any, route: _Route, stream: bool, answer: asyncio.Future) -> Any:
         """Both JSON and a stream may begin with blank lines. After the first of them, an error can only be the body."""
-        kind = "text/event-stream" if request.stream else "application/json"
+        kind = "text/event-stream" if stream else "application/json"
+        beat = HEARTBEAT if route.private else None
         await asyncio.wait([answer], timeout=beat)
         if answer.done():
-            return self._web.Response(text=_body(request, answer.result()), content_type=kind)
+            return self._web.Response(text=_body(answer.result(), route.endpoint.model, stream), content_type=kind)
         response = self._web.StreamResponse(headers={"Content-Type": kind})
         with contextlib.suppress(ConnectionError):  # The client has left.
             await response.prepare(http)
             while not answer.done():
                 await response.write(b"\n")
                 await asyncio.wait([answer], timeout=beat)
-            await response.write_eof(_body(request, answer.exception() or answer.result()).encode())
+            body = _body(answer.exception() or answer.result(), route.endpoint.model, stream)
+            await response.write_eof(body.encode())
         return response
 
 
-def _body(request: ChatRequest, answer: Any) -> str:
+def _body(answer: Any, model: str, stream: bool) -> str:
     """The text of a completion, or of an `ApiError`."""
-    if not request.stream:
-        return json.dumps(answer.body if isinstance(answer, ApiError) else _whole(request, answer))
-    chunks = [answer.body] if isinstance(answer, ApiError) else _chunks(request, answer)
-    return "".join(f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))
+    if isinstance(answer, ApiError):
+        parts = [answer.body]
+    else:
+        envelope = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        envelope["object"] = "chat.completion.chunk" if stream else "chat.completion"
+        parts = [envelope | part for part in (_chunks(answer) if stream else [_whole(answer)])]
+    if not stream:
+        return json.dumps(parts[0])
+    return "".join(f"data: {data}\n\n" for data in (*map(json.dumps, parts), "[DONE]"))
 
 
-def _envelope(request: ChatRequest, kind: str) -> dict[str, Any]:
-    return {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": kind,
-        "created": int(time.time()),
-        "model": request.model,
-    }
+def _whole(completion: Completion) -> dict[str, Any]:
+    choice = {"index": 0, "message": completion.message(), "logprobs": None, "finish_reason": completion.finish_reason}
+    return {"choices": [choice], "usage": _usage(completion)}
+
+
+def _chunks(completion: Completion) -> Iterator[dict[str, Any]]:
+    """A finished reply as a stream: its text, each call, the reason that it ended, and the usage if asked for."""
+    message = completion.message()
+    calls = [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.pop("tool_calls", ()))]
+    for delta in (message, *calls, {}):
+        reason = None if delta else completion.finish_reason
+        yield {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}]}
+    if completion.request.stream_usage:
+        yield {"choices": [], "usage": _usage(completion)}
 
 
 def _usage(completion: Completion) -> dict[str, int]:
     read, written = completion.reply.context, completion.reply.tokens
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-
-def _whole(request: ChatRequest, completion: Completion) -> dict[str, Any]:
-    choice = {"index": 0, "message": completion.message(), "logprobs": None, "finish_reason": completion.finish_reason}
-    return _envelope(request, "chat.completion") | {"choices": [choice], "usage": _usage(completion)}
-
-
-def _chunks(request: ChatRequest, completion: Completion) -> Iterator[dict[str, Any]]:
-    """A finished reply as a stream: its text, each call, the reason that it ended, and the usage if asked for."""
-    envelope, message = _envelope(request, "chat.completion.chunk"), completion.message()
-    calls = [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.pop("tool_calls", ()))]
-    for delta in (message, *calls, {}):
-        reason = None if delta else completion.finish_reason
-        yield envelope | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}]}
-    if request.stream_usage:
-        yield envelope | {"choices": [], "usage": _usage(completion)}

@@ -1,17 +1,21 @@
-"""A request as the prompt of a turn, and that turn's reply as the completion that the client gets."""
+"""A request as the prompt of a turn, and that turn's reply as the completion that the client gets.
 
-import dataclasses
+A request may demand a call, or JSON. Forcing tokens would bias the gradient, so the policy is told the demand in
+words, and must learn to meet it.
+"""
+
 import json
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from envs.api.requests import ApiError, ChatRequest
-from envs.chat.messages import split_reasoning, with_note
-from envs.chat.spelling import offer, spell_out, uses_tools
+from envs.chat.calls_as_text import calls_as_text, chat_prompt
+from envs.chat.messages import split_reasoning, uses_tools, wire_call, with_note
 from envs.formats import Format, Qwen
 from envs.protocol import Call, Message, Prompt, Reply
+from envs.runtime.extras import require
 
 STOP_CHARACTERS = 100
 """The sampler has room for these, beside the tags that open a thinking block."""
@@ -19,97 +23,118 @@ STOP_CHARACTERS = 100
 
 @dataclass(frozen=True)
 class Completion:
-    """A reply in OpenAI's terms.
+    """The reply to a request, in OpenAI's terms.
 
     Attributes:
-        calls: Every call that the policy attempted. Those that are sound have their ids in `call_ids`, in order.
+        calls: Those that the client gets, by id.
+        failed_calls: Those that are malformed, or of a tool that was not offered.
     """
 
+    request: ChatRequest
     reply: Reply
     content: str | None
-    reasoning: str
-    calls: tuple[Call, ...]
-    call_ids: tuple[str, ...]
+    calls: Mapping[str, Call] = field(default_factory=dict)
+    failed_calls: Sequence[Call] = ()
 
     @property
     def finish_reason(self) -> str:
-        return "length" if self.reply.cut else "tool_calls" if self.call_ids else "stop"
-
-    def sent_calls(self) -> dict[str, Call]:
-        """The calls that the client gets, by id."""
-        return dict(zip(self.call_ids, (call for call in self.calls if not call.error), strict=False))
-
-    def miss(self, request: ChatRequest) -> str | None:
-        """How the reply misses what its request demanded, if it does."""
-        return request.demand.miss(self.content, list(self.sent_calls().values()))
+        return "length" if self.reply.cut else "tool_calls" if self.calls else "stop"
 
     def message(self) -> dict[str, Any]:
         """The assistant's message."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        for number, call in self.sent_calls().items():
-            function = {"name": call.name, "arguments": json.dumps(call.args, ensure_ascii=False)}
-            message.setdefault("tool_calls", []).append({"id": number, "type": "function", "function": function})
+        if reasoning := split_reasoning(self.reply.text)[0]:
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = [wire_call(id, call.name, call.args) for id, call in self.calls.items()]
         return message
 
+    def unmet_demand(self) -> str | None:
+        """How the reply misses what its request demanded, if it does."""
+        forced, schema = self.request.forced_tools, self.request.reply_schema
+        if forced:
+            is_met = self.calls and all(call.name in forced for call in self.calls.values())
+            return None if is_met else f"tool_choice asks for a call of {' or '.join(forced)}"
+        is_met = schema is None or self.calls or _fits(self.content or "", schema)
+        return None if is_met else "response_format asks for JSON that fits its schema"
 
-def to_prompt(request: ChatRequest, format: Format | None, follows: int | None = None, known: int = 0) -> Prompt:
-    """The prompt of a request. If it `follows` a turn, the policy has already seen its first `known` messages."""
-    prompt = Prompt(request.messages[known:], tools=request.tools)
+    def added_by(self, later: ChatRequest) -> Sequence[Message] | None:
+        """What a later request adds after this request and its reply. None if it does not repeat them."""
+        request, count = self.request, len(self.request.messages)
+        if len(later.messages) <= count or (later.tools, later.variables) != (request.tools, request.variables):
+            return None
+        goes_on = self._is_echo(later.messages[count]) and _gist(later.messages[:count]) == _gist(request.messages)
+        return later.messages[count + 1 :] if goes_on else None
+
+    def _is_echo(self, message: Message) -> bool:
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+        same_calls = calls == [(call.name, call.args) for call in self.calls.values()]
+        # An agent may put back the stop string that the content left out.
+        texts = (self.content or "").strip(), split_reasoning(self.reply.text)[1].strip()
+        return message["role"] == "assistant" and message["content"].strip() in texts and same_calls
+
+
+def to_prompt(
+    request: ChatRequest, format: Format | None, follows: int | None = None, added: Sequence[Message] = ()
+) -> Prompt:
+    """The prompt of a request. If it `follows` a turn, only the `added` messages are new to the policy."""
+    prompt = Prompt(request.messages if follows is None else added, tools=request.tools)
     if format is not None and uses_tools(request.messages, request.tools):
         try:
-            prompt = offer(format, request.messages, request.tools)
+            prompt = chat_prompt(format, request.messages, request.tools)
         except ValueError as error:
             raise ApiError(400, str(error), param="tools") from None
         if follows is not None:
-            prompt = dataclasses.replace(prompt, messages=spell_out(format, request.messages[known:]))
-    if demand := request.demand.in_words():
-        prompt = dataclasses.replace(prompt, messages=with_note(prompt.messages, demand))
+            prompt = replace(prompt, messages=calls_as_text(format, added))
+    if demand := _demand_in_words(request):
+        prompt = replace(prompt, messages=with_note(prompt.messages, demand))
     stop = (*prompt.stop, *request.stop)
     if not all(map(str.isascii, stop)) or sum(map(len, set(stop))) > STOP_CHARACTERS:
         message = f"Stop strings must be ASCII, and at most {STOP_CHARACTERS} characters together"
         cause = ". The call format adds one for each tool" if prompt.stop else ""
         raise ApiError(400, f"{message}{cause}: {list(stop)!r:.200}.", param="stop")
     asked: dict[str, Any] = {"stop": stop, "max_tokens": request.max_tokens, "variables": request.variables}
-    return dataclasses.replace(prompt, follows=follows, from_client=True, **asked)
+    return replace(prompt, follows=follows, from_client=True, **asked)
 
 
 def to_completion(request: ChatRequest, format: Format | None, reply: Reply) -> Completion:
     """A call that is malformed, or of a tool that was not offered, stays in the text, so that no client trips on it."""
-    reasoning, text = split_reasoning(reply.text)
+    _, text = split_reasoning(reply.text)
     text = text[: min((text.index(stop) for stop in request.stop if stop in text), default=len(text))]
-    if format is not None and uses_tools(request.messages, request.tools):
-        turn = format.parse(Reply(text, reply.tokens, reply.cut), request.tools)
-        calls, answer = turn.calls if turn.answer is None else (), text if turn.answer is None else turn.answer
-    else:
-        native = reply.format or Qwen()
-        calls, answer = native.parse(Reply(text), request.tools).calls if request.tools else (), text
+    has_tools = bool(request.tools) if format is None else uses_tools(request.messages, request.tools)
+    if not has_tools:
+        return Completion(request, reply, text)
+    reader = format or reply.format or Qwen()
+    turn = reader.parse(Reply(text, reply.tokens, reply.cut), request.tools)
+    if format is not None and turn.answer is not None:
+        return Completion(request, reply, turn.answer)
 
+    calls = () if reply.cut or request.tool_choice == "none" else turn.calls
+    calls = calls if request.parallel_tool_calls else calls[:1]
     offered = {tool["function"]["name"] for tool in request.tools}
-    calls = () if reply.cut or not request.may_call else calls[: None if request.parallel_calls else 1]
-    calls = tuple(c if c.error or c.name in offered else dataclasses.replace(c, error="unknown_tool") for c in calls)
-    ids = tuple(f"call_{secrets.token_hex(12)}" for call in calls if not call.error)
-    if not ids:
-        return Completion(reply, answer, reasoning, calls, ids)
+    checked = [call if call.error or call.name in offered else replace(call, error="unknown_tool") for call in calls]
+    sound = {f"call_{secrets.token_hex(12)}": call for call in checked if not call.error}
+    failed = [call for call in checked if call.error]
     before, tagged, _ = text.partition("<tool_call>")
-    is_remark = tagged and isinstance(format or reply.format or Qwen(), Qwen)
-    return Completion(reply, before.strip() or None if is_remark else None, reasoning, calls, ids)
+    remark = before.strip() if tagged and isinstance(reader, Qwen) else ""
+    return Completion(request, reply, (remark or None) if sound else text, sound, failed)
 
 
-def goes_on_from(request: ChatRequest, earlier: ChatRequest, completion: Completion) -> bool:
-    """Whether a request repeats an earlier one's messages and tools, and then the reply that it got."""
-    count = len(earlier.messages)
-    if len(request.messages) <= count or (request.tools, request.variables) != (earlier.tools, earlier.variables):
+def _demand_in_words(request: ChatRequest) -> str | None:
+    if request.forced_tools:
+        return f"Reply with a call of {' or '.join(request.forced_tools)}."
+    if request.reply_schema is not None:
+        return f"Give your answer as JSON that fits this schema: {json.dumps(request.reply_schema, ensure_ascii=False)}"
+    return None
+
+
+def _fits(text: str, schema: Mapping[str, Any]) -> bool:
+    registry = require("referencing", "agents").Registry()  # It is empty, so a reference is never fetched.
+    try:
+        return require("jsonschema", "agents").Draft7Validator(schema, registry=registry).is_valid(json.loads(text))
+    except (ValueError, RecursionError):
         return False
-    echo = request.messages[count]
-    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in echo.get("tool_calls", ())]
-    # An agent may put back the stop string that the content left out.
-    texts = (completion.content or "").strip(), split_reasoning(completion.reply.text)[1].strip()
-    is_echo = echo["role"] == "assistant" and echo["content"].strip() in texts
-    is_echo = is_echo and calls == [(call.name, call.args) for call in completion.sent_calls().values()]
-    return is_echo and _essence(request.messages[:count]) == _essence(earlier.messages)
 
 
-def _essence(messages: Sequence[Message]) -> list[tuple]:
+def _gist(messages: Sequence[Message]) -> list[tuple]:
     return [(message["role"], message["content"], message.get("tool_calls")) for message in messages]

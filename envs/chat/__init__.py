@@ -1,1 +1,1 @@
-"""Chats, wherever they come from: one reader, and the spelling of calls as text."""
+"""Chats, wherever they come from: one reader, and calls and results as text."""

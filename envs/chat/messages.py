@@ -1,16 +1,21 @@
 """The one reader of chats: those of files, tasks, environments, clients' requests and servers' replies.
 
 It takes the spellings of the common servers, clients and data sets, and gives each message in the one form that chat
-templates read. Reading what it gave changes nothing.
+templates read. Reading what it gave changes nothing. That form is:
+
+    {"role": str, "content": str, "reasoning_content": str, "tool_call_id": str,
+     "tool_calls": [{"id": str, "type": "function", "function": {"name": str, "arguments": dict}}]}
+
+Only `role` and `content` are always there. Any further field stays, for a template that knows it.
 """
 
 import itertools
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any
 
-from envs.parsing import unstorable
+from envs.parsing import json_problem, parameters_of
 from envs.protocol import THINK, Message
 
 ROLES = {
@@ -27,28 +32,7 @@ ARGUMENTS = ("arguments", "args", "parameters", "input")
 READ = {"role", "from", "content", "value", "refusal", "tool_calls", "function_call", "tool_call_id", *REASONING}
 
 
-class Function(TypedDict):
-    name: str
-    arguments: dict[str, Any]
-
-
-class ToolCall(TypedDict):
-    id: NotRequired[str]
-    type: str
-    function: Function
-
-
-class ChatMessage(TypedDict):
-    """A message that has been read. Any further field of its writer's stays, for a template that knows it."""
-
-    role: str
-    content: str
-    reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ToolCall]]
-    tool_call_id: NotRequired[str]
-
-
-def read_chat(messages: Any, place: str, tools: Sequence[Message] = (), any_role: bool = False) -> list[ChatMessage]:
+def read_chat(messages: Any, place: str, tools: Sequence[Message] = (), any_role: bool = False) -> list[Message]:
     """Some messages, with the results of parallel calls in the order of those calls, since templates show no ids.
 
     Args:
@@ -59,7 +43,7 @@ def read_chat(messages: Any, place: str, tools: Sequence[Message] = (), any_role
     if not (isinstance(messages, list | tuple) and all(isinstance(message, Mapping) for message in messages)):
         raise ValueError(f"{place} is {messages!r:.60}; expected a list of messages.")
     read = [_message(message, f"{place}, message {n},", tools, any_role) for n, message in enumerate(messages, 1)]
-    ordered: list[ChatMessage] = []
+    ordered: list[Message] = []
     for role, run in itertools.groupby(read, lambda message: message["role"]):
         calls = ordered[-1].get("tool_calls", []) if ordered and role == "tool" else []
         places = {call["id"]: number for number, call in enumerate(calls) if "id" in call}
@@ -72,6 +56,17 @@ def read_tools(tools: Any, place: str) -> list[dict[str, Any]]:
     if not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
         raise ValueError(f"{place} is {tools!r:.60}; expected a list of function tools, each with a name.")
     return [{"type": "function", "function": _function(tool, place)} for tool in tools]
+
+
+def uses_tools(messages: Sequence[Message], tools: Sequence[Message]) -> bool:
+    """Whether a chat offers a tool, calls one or holds a result."""
+    return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+
+
+def wire_call(id: str, name: str, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
+    """A call as OpenAI's protocol sends it, with its arguments as JSON text."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
@@ -96,7 +91,7 @@ def with_note(messages: Sequence[Message], note: str) -> list[Message]:
     return [*messages, {"role": "user", "content": note}]
 
 
-def _message(given: Message, place: str, tools: Sequence[Message], any_role: bool) -> ChatMessage:
+def _message(given: Message, place: str, tools: Sequence[Message], any_role: bool) -> Message:
     fields = _fields(given)
     role = _role(fields.get("role", fields.get("from")), place, any_role)
     thought, content = _content(fields.get("content") or fields.get("value") or fields.get("refusal", ""), role, place)
@@ -112,19 +107,20 @@ def _message(given: Message, place: str, tools: Sequence[Message], any_role: boo
         message["tool_calls"] = [_call(call, place, tools) for call in _listed(calls, place)]
     if "tool_call_id" in fields:
         message["tool_call_id"] = str(fields["tool_call_id"])
-    if not (calls or "reasoning_content" in message or {"content", "value", "refusal"} & set(map(_folded, given))):
+    if not (calls or "reasoning_content" in message or {"content", "value", "refusal"} & set(map(folded, given))):
         raise ValueError(f"{place} has no content. Its fields are: {', '.join(map(str, given)):.200}.")
-    further = {name: value for name, value in given.items() if _folded(name) not in READ and value is not None}
-    return cast(ChatMessage, message | further)
+    further = {name: value for name, value in given.items() if folded(name) not in READ and value is not None}
+    return message | further
 
 
-def _folded(name: Any) -> str:
+def folded(name: Any) -> str:
+    """The name of a field or a column, whatever its case and the spaces around it."""
     return str(name).strip().casefold()
 
 
 def _fields(record: Message) -> dict[str, Any]:
     """A record's fields in any case. One that is null counts as absent, as tables and clients mean it."""
-    return {_folded(name): value for name, value in record.items() if value is not None}
+    return {folded(name): value for name, value in record.items() if value is not None}
 
 
 def _role(given: Any, place: str, any_role: bool) -> str:
@@ -170,7 +166,7 @@ def _listed(calls: Any, place: str) -> Sequence[Message]:
     return calls
 
 
-def _call(given: Message, place: str, tools: Sequence[Message]) -> ToolCall:
+def _call(given: Message, place: str, tools: Sequence[Message]) -> Message:
     fields = _fields(given)
     function = _fields(fields["function"]) if isinstance(fields.get("function"), Mapping) else fields
     name = function.get("name")
@@ -179,16 +175,16 @@ def _call(given: Message, place: str, tools: Sequence[Message]) -> ToolCall:
         arguments = _parsed(arguments or "{}", f"{place} has a call of {name!r:.60} whose arguments are")
     if not isinstance(name, str) or not isinstance(arguments, Mapping):
         raise ValueError(f"{place} has a call without a name, or with arguments that are not a JSON object.")
-    if problem := unstorable(dict(arguments)):
+    if problem := json_problem(dict(arguments)):
         raise ValueError(f"{place} has a call of {name!r:.60} that {problem}.")
-    call: ToolCall = {"type": "function", "function": {"name": name, "arguments": _own(name, arguments, tools)}}
-    return call | {"id": str(fields["id"])} if "id" in fields else call  # type: ignore[return-value]
+    call = {"type": "function", "function": {"name": name, "arguments": _own_arguments(name, arguments, tools)}}
+    return call | {"id": str(fields["id"])} if "id" in fields else call
 
 
-def _own(name: str, arguments: Mapping[str, Any], tools: Sequence[Message]) -> dict[str, Any]:
+def _own_arguments(name: str, arguments: Mapping[str, Any], tools: Sequence[Message]) -> dict[str, Any]:
     """Data that has been through a table holds a null for each argument of the other tools."""
-    schemas = [tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == name]
-    known = schemas[0].get("properties", {}) if schemas else arguments
+    schemas = parameters_of(tools)
+    known = schemas[name].get("properties", {}) if name in schemas else arguments
     return {key: value for key, value in arguments.items() if value is not None or key in known}
 
 
@@ -201,7 +197,7 @@ def _parsed(text: str, subject: str) -> Any:
 
 def _function(tool: Message, place: str) -> dict[str, Any]:
     given = tool.get("function") or {key: value for key, value in tool.items() if key != "type"}
-    if problem := unstorable(given):
+    if problem := json_problem(given):
         raise ValueError(f"{place} has a tool that {problem}.")
     function = _without_nulls(dict(given)) if isinstance(given, Mapping) else {}
     if "input_schema" in function:

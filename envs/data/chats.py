@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from envs.chat.messages import read_chat, read_tools
-from envs.data.rows import Table, fold, nested, pick, read_rows
+from envs.chat.messages import folded, read_chat, read_tools
+from envs.data.rows import Table, nested, pick, read_rows
 from envs.protocol import Message
 
 
@@ -49,7 +49,7 @@ def tools_of(row: Mapping[str, Any], place: str) -> list[dict[str, Any]]:
 
 def optional(record: Mapping[str, Any], name: str) -> Any:
     """A field whatever the case of its name, or None."""
-    return next((value for key, value in record.items() if fold(key) == name), None)
+    return next((value for key, value in record.items() if folded(key) == name), None)
 
 
 def _listed(cell: Any) -> Any:

@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from envs.chat.spelling import Spelled, with_written_calls
+from envs.chat.calls_as_text import with_written_calls
+from envs.chat.messages import folded
 from envs.data.chats import messages_of, optional, tools_of
-from envs.data.rows import Table, fold, nested, pick, read_rows
+from envs.data.rows import Table, nested, pick, read_rows
+from envs.formats import Qwen
 from envs.protocol import Message
 
 Kind = Literal["pairs", "outcome", "turn"]
@@ -44,11 +46,11 @@ def read_ratings(table: Table, label: str | None = None, split_by: str | None = 
         if not chats:
             continue
         task = str(pick(row, split_by, place) if split_by else _question(chats[0]))
-        paid = list(map(_as_paid, chats))
-        if is_pairs and paid[0] == paid[1]:
+        scored = list(map(_as_scored, chats))
+        if is_pairs and scored[0] == scored[1]:
             alike.append(place)
         else:
-            yield Rated(" ".join(fold(task).split()), kind, paid, labels)
+            yield Rated(" ".join(folded(task).split()), kind, scored, labels)
     if alike:
         message = "%d pairs are left out, as their two sides are equal. One is %s."
         logging.getLogger(__name__).warning(message, len(alike), alike[0])
@@ -58,7 +60,7 @@ def _question(messages: Sequence[Message]) -> str:
     return next((message["content"] for message in messages if message["role"] == "user"), "")
 
 
-def _as_paid(messages: Sequence[Message]) -> list[Message]:
+def _as_scored(messages: Sequence[Message]) -> list[Message]:
     """A chat as a reward model will meet it in a run: calls are text, and their results one message of the user.
 
     It ends with its last reply and that reply's results. What the user said next may give the label away.
@@ -69,7 +71,7 @@ def _as_paid(messages: Sequence[Message]) -> list[Message]:
         if role == "tool":
             written.append({"role": "user", "content": "\n".join(message["content"] for message in run)})
         else:
-            written += (with_written_calls(Spelled(), message) for message in run)
+            written += (with_written_calls(Qwen(), message) for message in run)
         if role in ("assistant", "tool"):
             end = len(written)
     return written[:end]
@@ -134,6 +136,6 @@ def _messages(value: Any, role: str, column: str, place: str, tools: Sequence[Me
 
 def _number(value: Any, label: str, place: str) -> float:
     with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := float(WORDS.get(fold(value), value))):
+        if math.isfinite(number := float(WORDS.get(folded(value), value))):
             return number
     raise ValueError(f"{place}: {label!r} is {value!r:.60}; expected a number such as 0.5, or true or false.")

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from etils import epath
 
+from envs.chat.messages import folded
 from envs.runtime.extras import require
 
 Table = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -57,7 +58,7 @@ def pick(row: Any, column: str, place: str) -> Any:
         raise ValueError(f"{place}: expected an object with {column!r}, not {row!r:.60}.")
     head, _, rest = column.partition(".")
     for name, inner in ((column, ""), (head, rest)):
-        keys = [name] if name in row else [key for key in row if fold(key) == fold(name)]
+        keys = [name] if name in row else [key for key in row if folded(key) == folded(name)]
         if len(keys) > 1:
             raise ValueError(f"{place}: {name!r} could be any of the columns {keys}.")
         if keys:
@@ -76,11 +77,6 @@ def nested(value: Any) -> Any:
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return ast.literal_eval(re.sub(r"\}\r?\n \{", "}, {", value.strip()))
     return value
-
-
-def fold(name: Any) -> str:
-    """A column's name, whatever its case and the spaces around it."""
-    return str(name).strip().casefold()
 
 
 def _lines(file: IO[bytes], path: str, encoding: str) -> Iterator[str]:
@@ -102,7 +98,7 @@ def _json(lines: Iterator[str], path: str) -> Rows:
         gap = "\n" * (head[-1][0] - head[0][0] - 1)
         rows = _parse(gap.join(line for _, line in head) + "".join(lines), path, head[0][0])
         if isinstance(rows, dict):  # One row, or a wrapper such as {"version": 1, "data": [...]}.
-            lists = [value for key, value in rows.items() if fold(key) == "data" and isinstance(value, list)]
+            lists = [value for key, value in rows.items() if folded(key) == "data" and isinstance(value, list)]
             rows = lists[0] if lists else rows
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
             yield f"{path}, item {number}", row
@@ -116,40 +112,36 @@ def _parse(text: str, path: str, line: int) -> Any:
 
 
 def _table(lines: Iterator[str], path: str, columns: Sequence[str]) -> Rows:
-    wanted, seen = set(map(fold, columns)), []
-    for start, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):  # noqa: B007
-        line = line[: csv.field_size_limit()]
-        headers = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"}
-        if marks := [mark for mark, header in headers.items() if _holds(header, wanted)]:
-            break
-        seen.append(line.strip())
-    else:
-        raise ValueError(f"{path} has no header with the columns {list(columns)}. It begins {' / '.join(seen)!r:.200}")
-    mark = max(marks, key=lambda mark: len(headers[mark]))
-    header = [name.strip() for name in headers[mark]]
-    if twice := [name for name in wanted if list(map(fold, header)).count(name) > 1]:
-        raise ValueError(f"{path}, line {start}: the header holds {twice[0]!r} twice.")
-    while not header[-1]:
-        header.pop()
-    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True)
-    while True:
-        place = f"{path}, line {start + reader.line_num + 1}"
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise ValueError(f"{place}: {error}. Check its quotation marks.") from None
-        if any(cells[len(header) :]):
-            raise ValueError(f"{place} has more cells than the header's {len(header)}. Quote text that holds {mark!r}.")
-        if any(cells) and cells[: len(header)] != header:
-            yield place, dict(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False))
+    start, header, delimiter = _find_header(lines, path, columns)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    place = f"{path}, line {start + 1}"
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(header) :]):
+                advice = f"Quote text that holds {delimiter!r}."
+                raise ValueError(f"{place} has more cells than the header's {len(header)}. {advice}")
+            if any(cells) and cells[: len(header)] != header:  # Files that were joined repeat their header.
+                yield place, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
+            place = f"{path}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        raise ValueError(f"{place}: {error}. Check its quotation marks.") from None
 
 
-def _holds(header: Sequence[str], columns: Iterable[str]) -> bool:
-    """Whether a header has each column, or the column whose cells hold it as a field."""
-    names = set(map(fold, header))
-    return all(column in names or column.partition(".")[0] in names for column in columns)
+def _find_header(lines: Iterator[str], path: str, columns: Sequence[str]) -> tuple[int, list[str], str]:
+    """The number, cells and delimiter of the first line that names each column, or the column that holds it."""
+    titles = []
+    for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
+        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
+            names = list(map(folded, cells))
+            if all(column in names or column.partition(".")[0] in names for column in map(folded, columns)):
+                if twice := [column for column in map(folded, columns) if names.count(column) > 1]:
+                    raise ValueError(f"{path}, line {number}: the header holds {twice[0]!r} twice.")
+                width = max(place for place, name in enumerate(names, 1) if name)
+                return number, [cell.strip() for cell in cells[:width]], delimiter
+        titles.append(line.strip())
+    raise ValueError(f"{path} has no header with the columns {list(columns)}. It begins {' / '.join(titles)!r:.200}")
 
 
 def _parquet(file: IO[bytes], path: str) -> Rows:

@@ -19,8 +19,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from envs.masking import closure_of
 from envs.runtime.coroutines import wait_for
-from envs.runtime.identity import identity
 
 MAX_ABANDONED = 64
 """While this many calls of one function hang, further calls of it fail at once."""
@@ -155,7 +155,7 @@ class _Run:
         attempt = self.attempt
         inner = self.inner if self.deadline < attempt.deadline else None
         fn, seconds = inner or (attempt.fn, attempt.seconds)
-        self.hanging = identity(self.inner[0] if self.inner else fn)
+        self.hanging = _identity(self.inner[0] if self.inner else fn)
         _threads.hanging[self.hanging] += 1
         ending = None, _late(fn, seconds)
         if inner:
@@ -173,8 +173,8 @@ class _Run:
             _threads.watch(self)
 
     def _try(self, fn: Callable[[], Any], seconds: float, deadline: float) -> Ending:
-        if _threads.hanging and (count := _threads.hanging[identity(fn)]) >= MAX_ABANDONED:
-            return None, TimeoutError(f"{identity(fn)[0]} was not run: {count} earlier calls still hang.")
+        if _threads.hanging and (count := _threads.hanging[_identity(fn)]) >= MAX_ABANDONED:
+            return None, TimeoutError(f"{_identity(fn)[0]} was not run: {count} earlier calls still hang.")
         try:
             excused = self._excused
             result = fn()
@@ -187,7 +187,7 @@ class _Run:
         except Exception as error:
             return None, error
         except BaseException as error:  # A sys.exit() in a user's function must not end the caller.
-            return None, RuntimeError(f"{identity(fn)[0]} raised {error!r}.")
+            return None, RuntimeError(f"{_identity(fn)[0]} raised {error!r}.")
 
 
 class _Threads:
@@ -257,7 +257,7 @@ def _serve(inbox: queue.SimpleQueue, attempt: Attempt | None = None) -> None:
 
 
 def _late(fn: Callable[[], Any], seconds: float) -> TimeoutError:
-    return TimeoutError(f"{identity(fn)[0]} did not return within {seconds:g} s.")
+    return TimeoutError(f"{_identity(fn)[0]} did not return within {seconds:g} s.")
 
 
 def _result(ending: Ending) -> Any:
@@ -265,3 +265,25 @@ def _result(ending: Ending) -> Any:
     if error is not None:
         raise error
     return result
+
+
+def _identity(fn: Callable[..., Any]) -> tuple:
+    """A name, then the code of a function and of all that it wraps. Each episode makes new partials and closures."""
+    codes = list(_wrapped_code(fn))
+    names = [name for name, _ in codes]
+    return next((name for name in names if not name.startswith("_")), names[0]), *codes
+
+
+def _wrapped_code(fn: Any, depth: int = 6) -> Iterator[tuple[str, object]]:
+    """The depth has a limit, since a function can hold itself."""
+    held: list[Any] = []
+    if isinstance(fn, functools.partial):
+        yield from _wrapped_code(fn.func, depth)
+        held = [*fn.args, *fn.keywords.values()]
+    elif inspect.isclass(fn):
+        yield fn.__name__, fn
+    else:
+        yield getattr(fn, "__name__", type(fn).__name__), getattr(fn, "__code__", type(fn))
+        held = [*closure_of(fn).values(), *getattr(fn, "__dict__", {}).values()]
+    for item in filter(callable, held if depth else ()):
+        yield from _wrapped_code(item, depth - 1)

@@ -4,7 +4,8 @@ from random import Random
 
 from envs.protocol import Suite, Task
 from envs.search import Index
-from envs.suites.retrieval import hold_out, search_suite, shuffled, split_tasks
+from envs.suites.retrieval import search_suite
+from envs.suites.splits import hold_out, shuffled, split_tasks
 
 __all__ = ["almanac"]
 

@@ -16,6 +16,7 @@ from functools import partial
 from random import Random
 
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Suite, Task
+from envs.suites.splits import check_split
 
 __all__ = ["cues"]
 
@@ -55,8 +56,7 @@ def cues(
         raise ValueError(f"data.delay is {delay!r}; expected a whole number of turns, 0 or more.")
     if not (0 <= noise < math.inf and 0 <= bait < 1):
         raise ValueError(f"Got data.noise={noise!r} and data.bait={bait!r}; expected 0 or more, and bait below 1.")
-    if split not in ("dev", "test"):
-        raise ValueError(f"data.split is {split!r}; expected 'dev' or 'test'.")
+    check_split(split)
     train, held = ([Task(f"{name}{n}", f"{name} drill {n}") for n in range(_SPLITS[name])] for name in ("train", split))
     dials = _Dials(horizon, delay, noise, bait, recur)
     return Suite(train, held, partial(Drill, dials=dials), partial(_at_random, dials), "correct")

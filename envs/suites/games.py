@@ -8,7 +8,7 @@ from random import Random
 from envs.game import Cue, Game
 from envs.protocol import Clip, End, Message, Outcome, Prompt, Reply, Suite, Task
 
-__all__ = ["dilemma", "kuhn", "random_poker", "signalling"]
+__all__ = ["dilemma", "kuhn", "signalling"]
 
 STATES, SIGNALS = ("sun", "moon", "star"), ("ba", "ko", "zu")
 CARDS, BETS = ("J", "Q", "K"), ("pass", "bet")

@@ -10,6 +10,7 @@ from random import Random
 from envs.maths import calculator, math_equal
 from envs.protocol import Suite, Task, Transcript, Turn
 from envs.rewards import weighted
+from envs.suites.splits import check_split
 from envs.tasks import load_tasks, tfds_tasks
 from envs.tool_env import ToolEnv
 
@@ -27,8 +28,7 @@ def gsm8k(path: str | None = None, split: str = "test") -> Suite:
         path: A folder with the official `train.jsonl` and `test.jsonl`. With none, they come through TFDS.
         split: "test", or "dev" to tune on a tenth of the training problems, which are then not trained on.
     """
-    if split not in ("test", "dev"):
-        raise ValueError(f"data.split is {split!r}; expected 'test' or 'dev'.")
+    check_split(split)
     train = _load(path, "train")
     held = -(-len(train) // 10)
     train, eval = (train, _load(path, "test")) if split == "test" else (train[held:], train[:held])

@@ -12,7 +12,7 @@ from random import Random
 
 from envs.protocol import Suite, Task, Transcript
 from envs.rewards import evidence_found, exact_match, weighted
-from envs.suites.retrieval import split_tasks
+from envs.suites.splits import split_tasks
 from envs.tool_env import ToolEnv
 
 __all__ = ["lookup"]

@@ -8,7 +8,7 @@ from functools import partial
 from random import Random
 
 from envs.protocol import Demonstration, Env, Suite, Task
-from envs.suites.retrieval import shuffled
+from envs.suites.splits import shuffled
 
 __all__ = ["mixture"]
 

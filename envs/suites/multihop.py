@@ -9,7 +9,8 @@ from envs.protocol import Suite
 from envs.rewards import squad_match
 from envs.search import Index
 from envs.suites.almanac import almanac
-from envs.suites.retrieval import search_suite, split_tasks
+from envs.suites.retrieval import search_suite
+from envs.suites.splits import split_tasks
 from envs.tasks import load_tasks
 
 __all__ = ["multihop"]

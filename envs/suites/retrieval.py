@@ -1,7 +1,7 @@
 """What the search suites share: the paper's rewards around an index, and a warm-up that teaches the format."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -46,31 +46,6 @@ def search_suite(
     demonstrate = partial(_demonstrate, search, format, hops) if isinstance(format, Terse | Tagged) else None
     metric = None if {"outcome_rewards", "metrics"} & set(options) else match.__name__
     return Suite(tuple(train), tuple(eval), partial(ToolEnv, **defaults | options), demonstrate, metric)
-
-
-def hold_out(keys: Iterable[str], split: str, share: float) -> tuple[set[str], set[str]]:
-    """The training keys and the evaluation keys. "dev" drops the test keys, and holds out as many of the others."""
-    if split not in ("test", "dev"):
-        raise ValueError(f"data.split is {split!r}; expected 'test' or 'dev'.")
-    order = shuffled(sorted(set(keys)))
-    size = max(1, round(len(order) * share))
-    start = size if split == "dev" else 0
-    if len(order) <= start + size:
-        raise ValueError(f"data.path has {len(order)} articles or questions, too few to hold out a {split} split.")
-    return set(order[start + size :]), set(order[start : start + size])
-
-
-def split_tasks(
-    tasks: Sequence[Task], key: Callable[[Task], str], split: str, share: float
-) -> tuple[list[Task], list[Task]]:
-    """Training and evaluation tasks that share no key, each shuffled."""
-    train, held = hold_out(map(key, tasks), split, share)
-    return shuffled([t for t in tasks if key(t) in train]), shuffled([t for t in tasks if key(t) in held])
-
-
-def shuffled(items: Sequence[Any]) -> list[Any]:
-    """The same order in every run, so that any prefix of an evaluation set is a fair sample."""
-    return Random(0).sample(items, len(items))
 
 
 def _demonstrate(

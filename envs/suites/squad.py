@@ -10,7 +10,8 @@ from envs.data.tfds import tfds_rows
 from envs.protocol import Suite, Task
 from envs.rewards import squad_match
 from envs.search import Index
-from envs.suites.retrieval import search_suite, split_tasks
+from envs.suites.retrieval import search_suite
+from envs.suites.splits import split_tasks
 
 __all__ = ["squad"]
 

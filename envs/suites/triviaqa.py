@@ -7,7 +7,8 @@ from envs.formats import Tagged
 from envs.protocol import Suite, Task
 from envs.rewards import squad_match
 from envs.search import Index
-from envs.suites.retrieval import search_suite, shuffled, split_tasks
+from envs.suites.retrieval import search_suite
+from envs.suites.splits import shuffled, split_tasks
 from envs.tasks import load_tasks, tfds_tasks
 
 __all__ = ["triviaqa"]

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from envs.chat.messages import with_note, with_reasoning
-from envs.chat.spelling import Spelled, listing, offer, spell_out, uses_tools, with_written_calls, written_call
+from envs.chat.calls_as_text import PromptedQwen, calls_as_text, chat_prompt, listing, with_written_calls, written_call
+from envs.chat.messages import uses_tools, with_note, with_reasoning
 from envs.formats import Format, Llama, Qwen, Schemas, Tagged
 from envs.protocol import Message, Refused, Reply
 from sampling.decoding.kv_cache import common_prefix
@@ -33,14 +33,15 @@ class Dialect:
     def fitted(self, messages: Sequence[Message], tools: Schemas, whole: bool) -> tuple[Sequence[Message], Schemas]:
         """A `whole` chat or its further messages, with what the template has no form for written into their text."""
         if uses_tools(messages, tools) and not self.lists_tools:
-            spelled = offer(Spelled(), messages, tools).messages if whole else spell_out(Spelled(), messages)
-            messages, tools = spelled, ()
+            prompted = PromptedQwen()
+            messages = chat_prompt(prompted, messages, tools).messages if whole else calls_as_text(prompted, messages)
+            tools = ()
         elif any("tool_calls" in message for message in messages) and self._own_call is None:
             messages = [with_written_calls(Qwen(), message) for message in messages]
         if any("reasoning_content" in message for message in messages) and not self._writes_reasoning:
             messages = list(map(_with_written_reasoning, messages))
-        if len(messages) > 1 or not whole:
-            messages = messages if self._takes_any_order else _alternating(messages, whole)
+        if (len(messages) > 1 or not whole) and not self._takes_any_order:
+            messages = _alternating(messages, whole)
         return messages, tools
 
     def announced(self, messages: Sequence[Message], tools: Schemas) -> list[Message]:

@@ -7,7 +7,7 @@ from envs.protocol import Message
 from sampling.chat.tokens import Chat
 
 
-class Written(NamedTuple):
+class Example(NamedTuple):
     """A context, and the places in it of the tokens to train on."""
 
     tokens: list[int]
@@ -16,7 +16,7 @@ class Written(NamedTuple):
 
 def written_segments(
     chat: Chat, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], trained: Collection[int]
-) -> list[Written]:
+) -> list[Example]:
     """The messages at the places `trained`, each after the prompt that the template gives it, with its end token.
 
     They share one segment, unless the template rewrites what came before, as Qwen3's does with earlier reasoning.
@@ -25,14 +25,14 @@ def written_segments(
     prepared, tools = chat.prepared(messages, tools)
     moved = dict(zip(_replies(messages), _replies(prepared), strict=True))
     ending = chat.decode([chat.end_id])
-    segments: list[Written] = []
+    segments: list[Example] = []
     text = ""
     for place in sorted(moved[place] for place in trained):
         prompt, reply = chat.exchange(prepared[:place], prepared[place], tools)
         if segments and prompt.startswith(text):
             segments[-1].tokens.extend(chat.encode(ending + prompt[len(text) :])[1:])
         else:
-            segments.append(Written(chat.encode(prompt, opening=True), []))
+            segments.append(Example(chat.encode(prompt, opening=True), []))
         tokens, places = segments[-1]
         start = len(tokens)
         tokens.extend(chat.encode(reply))

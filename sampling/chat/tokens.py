@@ -14,7 +14,6 @@ from envs.chat.messages import read_chat, read_tools
 from envs.formats import Schemas
 from envs.protocol import Message, Prompt
 from sampling.chat.dialect import QUESTION, Dialect, TemplateRefusal
-from sampling.chat.leading_space import without_word_mark
 from sampling.settings import Template
 
 # Private-use characters. They stand in for spelled-out markers, and for a reply, while a template renders.
@@ -43,12 +42,13 @@ class Chat:
         plain: dict[str, Any] = {**description, "added_tokens": [], "truncation": None, "padding": None}
         self._opening = tokenizers.Tokenizer.from_str(json.dumps(plain))
         """For the start of a text, which a tokenizer such as SentencePiece marks as if a space came before it."""
-        unmarked = without_word_mark(plain)
-        self._plain = self._opening if unmarked == plain else tokenizers.Tokenizer.from_str(json.dumps(unmarked))
+        stages = "normalizer", "pre_tokenizer", "decoder"
+        spaceless = plain | {stage: _without_leading_space(plain.get(stage), stage) for stage in stages}
+        self._plain = self._opening if spaceless == plain else tokenizers.Tokenizer.from_str(json.dumps(spaceless))
         self._decoder = tokenizer.backend_tokenizer
-        if unmarked["decoder"] != description["decoder"]:
-            self._decoder = tokenizers.Tokenizer.from_str(json.dumps({**description, "decoder": unmarked["decoder"]}))
-        self._marks_after_control = self._probe_mark_after_control()
+        if spaceless["decoder"] != description["decoder"]:
+            self._decoder = tokenizers.Tokenizer.from_str(json.dumps({**description, "decoder": spaceless["decoder"]}))
+        self._space_after_control = self._adds_space_after_control()
         # A template's glue comes again in every turn, and a prompt in every episode of its group.
         self._encode_part = functools.lru_cache(256)(self._encode_between_markers)
 
@@ -123,7 +123,7 @@ class Chat:
             if index % 2:
                 ids.append(self._controls[part if part in self._controls else part.strip()])
             elif part:
-                ids += self._encode_part(part, self._marks_after_control if index else opening)
+                ids += self._encode_part(part, self._space_after_control if index else opening)
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
@@ -138,7 +138,7 @@ class Chat:
         """The text that each token completes. Part of a character completes nothing."""
         pieces, end = [self.spellings[token] for token in ids], 0
         if self._plain is not self._opening:
-            self._drop_word_marks(ids, pieces)
+            self._drop_leading_spaces(ids, pieces)
         for start in [at for at, piece in enumerate(pieces) if piece.endswith("\ufffd")]:
             if start >= end:
                 end, text = start + 1, pieces[start]
@@ -159,21 +159,21 @@ class Chat:
         ids = [[index] for index in range(len(self.tokenizer))]
         return self._decoder.decode_batch(ids, skip_special_tokens=False)
 
-    def _probe_mark_after_control(self) -> bool:
+    def _adds_space_after_control(self) -> bool:
         """Whether the tokenizer treats the text after a control token as the start of a text."""
         control = next(iter(self._controls), "")
         return _ids(self.tokenizer.backend_tokenizer, control + "a")[1:] != self.encode_plain("a")
 
-    def _drop_word_marks(self, ids: Sequence[int], pieces: list[str]) -> None:
+    def _drop_leading_spaces(self, ids: Sequence[int], pieces: list[str]) -> None:
         """Removes the spaces that nobody wrote."""
-        controls = set(self._controls.values()) if self._marks_after_control else set()
+        controls = set(self._controls.values()) if self._space_after_control else set()
         for at in range(len(ids)):
             if at == 0 or ids[at - 1] in controls:
                 pieces[at] = pieces[at].removeprefix(" ")
 
-    def _encode_between_markers(self, part: str, marked: bool) -> list[int]:
+    def _encode_between_markers(self, part: str, opening: bool) -> list[int]:
         text = re.sub(f"{HIDE}([0-9]+);", lambda found: self._hidden[int(found[1])], part)
-        return _ids(self._opening if marked else self._plain, text)
+        return _ids(self._opening if opening else self._plain, text)
 
     def _hide(self, value: Any) -> Any:
         """Some JSON data, with no marker spelled out in any of its texts."""
@@ -226,6 +226,23 @@ def dated(template: str, day: datetime.date) -> str:
 
 def _ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+
+
+def _without_leading_space(step: dict[str, Any] | None, stage: str) -> dict[str, Any] | None:
+    """A step of a `tokenizer.json`, changed so that encoding puts no space before a text, and decoding removes none.
+
+    SentencePiece does both, and a chat is encoded a part at a time.
+    """
+    if step is None or (step["type"], stage) in (("Prepend", "normalizer"), ("Strip", "decoder")):
+        return None
+    if step["type"] == "Metaspace":
+        return step | {"prepend_scheme": "never"}
+    if step["type"] == "ByteLevel" and stage == "pre_tokenizer":
+        return step | {"add_prefix_space": False}
+    for name in {"normalizers", "pretokenizers", "decoders"} & set(step):
+        inner = (_without_leading_space(each, stage) for each in step[name])
+        step = step | {name: list(filter(None, inner))}
+    return step
 
 
 def _control_pattern(tokenizer: Any) -> re.Pattern:

@@ -1,14 +1,13 @@
 """A prompt as another server wants it, and that server's reply as an environment reads it."""
 
-import json
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from envs.api.client import Failed
-from envs.chat.messages import read_chat, with_reasoning
-from envs.chat.spelling import written_call
+from envs.api.client import Answer
+from envs.chat.calls_as_text import written_call
+from envs.chat.messages import read_chat, wire_call, with_reasoning
 from envs.formats import Llama, Qwen
 from envs.parsing import json_call, quotes_its_stop
 from envs.protocol import THINK, Message, Prompt, Reply
@@ -26,46 +25,34 @@ def for_server(before: Sequence[Message], prompt: Prompt) -> list[Message]:
         chat += [{"role": "tool", "tool_call_id": own, "content": last} for own in owed]
         owed = []
         if message is not None:
-            calls = [_sent(call, f"call_{len(chat)}_{n}") for n, call in enumerate(message.get("tool_calls", ()))]
+            calls = [
+                wire_call(call.get("id") or f"call_{len(chat)}_{number}", **call["function"])
+                for number, call in enumerate(message.get("tool_calls", ()))
+            ]
             chat.append({**message, "tool_calls": calls} if calls else message)
             owed = [call["id"] for call in calls]
     return chat
 
 
-def read_reply(completion: Any, prompt: Prompt) -> tuple[Reply, Message]:
+def read_reply(answer: Answer, prompt: Prompt) -> tuple[Reply, Message]:
     """The reply as a local policy would have written it, and as the server is shown it in later turns."""
-    choice = completion.choices[0]
-    given = choice.message.model_dump(warnings=False)
-    calls = given.pop("tool_calls", None) or []
-    try:
-        (said,) = read_chat([{**given, "role": "assistant"}], "The server's reply")
-    except ValueError as error:
-        raise Failed(str(error)) from None
-    content = _up_to_stop(said["content"], prompt)
-    stopped = content is not None
-    message: dict[str, Any] = {"role": "assistant", "content": said["content"] if content is None else content}
-    tokens = completion.usage.completion_tokens if completion.usage else 0
-    if stopped:  # The server also counted what came after the stop.
-        tokens = math.ceil(tokens * len(message["content"]) / len(said["content"]))
+    content, tokens, cut = answer.message["content"], answer.tokens, answer.cut
+    if (stopped := _up_to_stop(content, prompt)) is not None:
+        tokens = math.ceil(tokens * len(stopped) / len(content))  # The server also counted what came after the stop.
+        content, cut = stopped, False
+
+    message: dict[str, Any] = {"role": "assistant", "content": content}
+    offered = {tool["function"]["name"] for tool in prompt.tools}
+    for number, (id, name, arguments) in enumerate(answer.calls):
+        call = json_call(written_call(Llama(), name, arguments), "parameters")
+        if not prompt.from_client or (name in offered and not call.error):  # An agent is not shown the others.
+            message.setdefault("tool_calls", []).append(wire_call(id or f"reply_{number}", name, call.args))
 
     format = Llama() if isinstance(prompt.format, Llama) else Qwen()
-    offered = {tool["function"]["name"] for tool in prompt.tools}
-    written = []
-    for number, call in enumerate(calls):
-        name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
-        written.append(written_call(format, name, arguments))
-        read = json_call(written_call(Llama(), name, arguments), "parameters")
-        if not prompt.from_client or (name in offered and not read.error):  # An agent is not shown the others.
-            sound = {"function": {"name": name, "arguments": read.args}, "id": call.get("id")}
-            message.setdefault("tool_calls", []).append(_sent(sound, f"reply_{number}"))
-    remark = "" if written and isinstance(format, Llama) else message["content"]
-    text = with_reasoning({**said, "content": remark + "".join(written)})
-    return Reply(text, tokens, choice.finish_reason == "length" and not stopped, format=format), message
-
-
-def _sent(call: Message, spare_id: str) -> dict[str, Any]:
-    function = {"name": call["function"]["name"], "arguments": json.dumps(call["function"]["arguments"])}
-    return {"id": call.get("id") or spare_id, "type": "function", "function": function}
+    calls = "".join(written_call(format, name, arguments) for _, name, arguments in answer.calls)
+    remark = "" if calls and isinstance(format, Llama) else content
+    text = with_reasoning({**answer.message, "content": remark + calls})
+    return Reply(text, tokens, cut, format=format), message
 
 
 def _up_to_stop(text: str, prompt: Prompt) -> str | None:

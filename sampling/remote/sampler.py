@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from envs.api.client import Client, Failed, TooLong
+from envs.api.client import Answer, Client, Failed, TooLong
 from envs.faults import Fault, failed
 from envs.protocol import End, Env, Message, Outcome, Prompt, PromptTooLong, Step, Unavailable
 from envs.runtime.deadline import Lane
@@ -58,11 +58,9 @@ class Remote:
         except PromptTooLong as error:
             end, outcome = "prompt", Outcome(error=str(error))
         except Exception as error:
-            has_no_part = not turns or isinstance(error, Failed)
-            end, outcome = (
-                "error",
-                failed(Fault("world", explain(error)) if has_no_part else Fault.of(error), Outcome()),
-            )
+            is_the_worlds = not turns or isinstance(error, Failed)
+            fault = Fault("world", explain(error)) if is_the_worlds else Fault.of(error)
+            end, outcome = "error", failed(fault, Outcome())
         finally:
             if env is not None:
                 with contextlib.suppress(Exception):
@@ -98,7 +96,7 @@ class Remote:
             turns[-1] = scored_turn(turns[-1].reply, dataclasses.replace(step, rewards=step.if_unread))
         return end
 
-    def _ask(self, messages: Sequence[Message], prompt: Prompt, how: Distribution) -> Any:
+    def _ask(self, messages: Sequence[Message], prompt: Prompt, how: Distribution) -> Answer:
         if self._stopped.is_set():
             raise Unavailable("The evaluation has stopped.")
         most = int(min(self._settings.max_turn_tokens, prompt.max_tokens or math.inf))
@@ -109,7 +107,7 @@ class Remote:
         try:
             return self._client.complete(messages, (most, most + REASONING_TOKENS), **options)
         except Failed as error:
-            if error.status == 400:  # It costs this episode. Any other fault would meet every one.
+            if error.status in (200, 400):  # It costs this episode. Any other fault would meet every one.
                 raise
             raise Unavailable(f"The request to --base_url failed: {error}") from None
 

@@ -10,7 +10,7 @@ from envs.formats import Format, Llama, Qwen, Schemas, Tagged, Terse
 from envs.protocol import Message, Prompt
 
 
-class Spelled(Qwen):
+class PromptedQwen(Qwen):
     """Qwen's calls with any template: the system prompt lists the tools, and results come as the user's messages."""
 
     def prompt(self, system: str, question: str, tools: Schemas, max_calls: int) -> Prompt:
@@ -40,25 +40,23 @@ def written_call(format: Format, name: str, arguments: Mapping[str, Any] | str) 
     return call if isinstance(format, Llama) else f"<{tag}>{call}</{tag}>"
 
 
-def uses_tools(messages: Sequence[Message], tools: Schemas) -> bool:
-    """Whether a chat offers a tool, calls one or holds a result."""
-    return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-
-
-def spell_out(format: Format, messages: Sequence[Message]) -> list[Message]:
+def calls_as_text(format: Format, messages: Sequence[Message]) -> list[Message]:
     """Messages with each call written into its reply, and each run of results wrapped as the format wraps them.
 
     A format whose results are messages of the tool leaves all that to the chat template.
     """
     if format.observe([""])[0]["role"] == "tool":
         return list(messages)
-    spelled: list[Message] = []
+    return results_as_text(format, [with_written_calls(format, message) for message in messages])
+
+
+def results_as_text(format: Format, messages: Sequence[Message]) -> list[Message]:
+    """Messages with each run of results wrapped as the format wraps them."""
+    wrapped: list[Message] = []
     for role, run in itertools.groupby(messages, lambda message: message["role"]):
-        if role == "tool":
-            spelled += format.observe([message["content"] for message in run])
-        else:
-            spelled += (with_written_calls(format, message) for message in run)
-    return spelled
+        alike = list(run)
+        wrapped += format.observe([message["content"] for message in alike]) if role == "tool" else alike
+    return wrapped
 
 
 def with_written_calls(format: Format, message: Message) -> Message:
@@ -69,9 +67,9 @@ def with_written_calls(format: Format, message: Message) -> Message:
     return kept | {"content": message["content"] + calls}
 
 
-def offer(format: Format, messages: Sequence[Message], tools: Schemas, max_calls: int = 1) -> Prompt:
+def chat_prompt(format: Format, messages: Sequence[Message], tools: Schemas, max_calls: int = 1) -> Prompt:
     """A whole chat in a format, with whatever that adds to the system prompt and its stop strings."""
     systems = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
     opening = format.prompt("\n\n".join(message["content"] for message in systems), "", tools, max_calls)
-    chat = [*opening.messages[:-1], *spell_out(format, messages[len(systems) :])]
+    chat = [*opening.messages[:-1], *calls_as_text(format, messages[len(systems) :])]
     return dataclasses.replace(opening, messages=chat, format=format)
