@@ -1,7 +1,8 @@
 """Tasks, tools and rewards. Text in, text out; nothing here imports JAX."""
 
-from envs.agent_env import AgentEnv
-from envs.api.server import Endpoint
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from envs.formats import Format, Llama, Qwen, Tagged, Terse
 from envs.game import Cue, Game
 from envs.protocol import (
@@ -25,6 +26,9 @@ from envs.protocol import (
 )
 from envs.replay import Replay
 from envs.tool_env import ToolEnv, keep_last
+
+if TYPE_CHECKING:
+    from envs.agent_env import AgentEnv, Endpoint
 
 __all__ = [
     "AgentEnv",
@@ -57,3 +61,10 @@ __all__ = [
     "Unavailable",
     "keep_last",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The agents' server and pydantic load on first use, since each worker of `isolated` imports this package."""
+    if name not in ("AgentEnv", "Endpoint"):
+        raise AttributeError(f"module 'envs' has no attribute {name!r}")
+    return getattr(importlib.import_module("envs.agent_env"), name)

@@ -11,9 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired
 
-import pydantic
-from typing_extensions import TypedDict
-
 from envs.faults import Overran, is_outage, may_be_running, retried
 from envs.masking import keys_of, masked, masked_error, secrets_of
 from envs.protocol import Call, CallError, Refused
@@ -123,6 +120,9 @@ def _annotation(fn: Any, parameter: inspect.Parameter) -> Any:
 @functools.lru_cache(maxsize=256)
 def _arguments(fields: tuple[tuple[str, Any, bool], ...]) -> tuple[dict[str, Any], Callable[..., Any]]:
     """The JSON schema and the check for (name, type, required) fields. Cached, since every episode asks."""
+    import pydantic
+    from typing_extensions import TypedDict
+
     record = TypedDict("Arguments", {name: kind if must else NotRequired[kind] for name, kind, must in fields})  # type: ignore[misc]
     adapter = pydantic.TypeAdapter(pydantic.with_config(extra="forbid", coerce_numbers_to_str=True)(record))
     schema = adapter.json_schema()

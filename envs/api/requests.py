@@ -39,7 +39,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class ChatRequest(pydantic.BaseModel, frozen=True, strict=True, defer_build=True):
+class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     """What a client asked for. Its `tools` and `messages` are as `read_tools` and `read_chat` give them.
 
     Attributes:

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 import rl
 from envs import Suite, Task, ToolEnv
 from envs.rewards import evidence_found, exact_match, retrieval_hit, tool_ran, tool_use
-from envs.suites.retrieval import split_tasks
+from envs.suites.splits import split_tasks
 from experiments.comparison import summary
 from experiments.studies.arms import folder_of, lab_config, paying, train
 from experiments.studies.drawing import Drawing, Runs

@@ -15,7 +15,7 @@ import rl
 from envs import Suite, Task, ToolEnv
 from envs.budgets import near_target, with_length_targets
 from envs.rewards import exact_match
-from envs.suites.retrieval import split_tasks
+from envs.suites.splits import split_tasks
 from experiments.comparison import summary
 from experiments.studies.arms import folder_of, lab_config, paying, train
 from experiments.studies.drawing import Drawing, Runs, at, by_seed, new_figure

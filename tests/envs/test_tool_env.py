@@ -198,10 +198,11 @@ def test_unavailable_stops_the_run():
 def test_compaction_bounds_the_context_while_rewards_see_every_turn():
     env = ToolEnv(TASK, tools=[echo], compact=keep_last(2, every=5), outcome_rewards={"turns": lambda t: len(t.turns)})
     steps = [say(env, f"<echo>{n}</echo>") for n in range(1, 101)]
-    assert [n for n, step in enumerate(steps, 1) if step.restart] == list(range(5, 101, 5))
+    assert [n for n, step in enumerate(steps, 1) if step.prompt] == list(range(5, 101, 5))
     kept = [TASK.question, "<echo>99</echo>", "<result>99</result>", "<echo>100</echo>", "<result>100</result>"]
-    assert [message["content"] for message in steps[-1].messages[1:]] == kept
-    assert [message["role"] for message in steps[-1].messages[1:]] == ["user", "assistant", "user", "assistant", "user"]
+    _, *messages = steps[-1].prompt.messages
+    assert [message["content"] for message in messages] == kept
+    assert [message["role"] for message in messages] == ["user", "assistant", "user", "assistant", "user"]
     assert env.score("turns").rewards == {"turns": 100}
 
 

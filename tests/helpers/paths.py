@@ -63,7 +63,10 @@ class Paths(Env):
     def step(self, reply, clip):
         self.path += MOVES.get(reply.text, "S")
         messages = [] if self.path.endswith("S") else shown(self.task, self.path)
-        return Step(messages, rewards={"move": pay(self.task, self.path, "move")}, restart=self.restart)
+        rewards = {"move": pay(self.task, self.path, "move")}
+        if messages and self.restart:
+            return Step(rewards=rewards, prompt=Prompt(messages, stop=tuple(MOVES)))
+        return Step(messages, rewards=rewards)
 
     def score(self, end):
         return Outcome({"end": pay(self.task, self.path, "end")}, {"exact_match": self.path[0] != "S"})
