@@ -134,7 +134,7 @@ class Server:
 def _body(answer: Any, model: str, stream: bool) -> str:
     """The text of a completion, or of an `ApiError`."""
     if isinstance(answer, ApiError):
-        parts = [answer.body]
+        parts: list[dict[str, Any]] = [answer.body]
     else:
         envelope = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         envelope["object"] = "chat.completion.chunk" if stream else "chat.completion"
