@@ -15,7 +15,7 @@ from rl.run.workdir import episode_files, load_config, load_episodes
 from rl.settings import Settings
 from rl.update.fit import policy_sequences
 from rl.update.packing import Scored
-from sampling.chat.examples import written_segments
+from sampling.chat.examples import training_segments
 from sampling.chat.tokens import Chat, cannot_fit
 from sampling.episode import Episode
 
@@ -35,7 +35,7 @@ def file_chats(path: epath.Path, settings: Settings, chat: Chat) -> list[Example
             too_long.append(stored.place)
             continue
         try:
-            segments = written_segments(chat, stored.messages, stored.tools, stored.trained)
+            segments = training_segments(chat, stored.messages, stored.tools, stored.trained)
         except ValueError as error:
             raise ValueError(f"{stored.place}: {error}") from None
         example = [Scored(np.array(tokens, np.int32), np.array(places)) for tokens, places in segments]

@@ -14,7 +14,7 @@ class Example(NamedTuple):
     places: list[int]
 
 
-def written_segments(
+def training_segments(
     chat: Chat, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], trained: Collection[int]
 ) -> list[Example]:
     """The messages at the places `trained`, each after the prompt that the template gives it, with its end token.

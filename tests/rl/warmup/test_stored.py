@@ -13,7 +13,7 @@ from experiments import runs
 from models.huggingface import ModelFiles, export
 from models.scratch import scratch_config
 from rl.policy import load_policy
-from sampling.chat.examples import written_segments
+from sampling.chat.examples import training_segments
 from tests.helpers import tiny
 from tests.helpers.chats import chat
 
@@ -83,7 +83,7 @@ def test_smollm2_gives_the_loss_of_transformers(tmp_path):
 
 def trained_texts(family, messages, tools=()):
     (stored,) = read_chats([{"messages": messages, "tools": list(tools)}])
-    segments = written_segments(chat(family), stored.messages, stored.tools, stored.trained)
+    segments = training_segments(chat(family), stored.messages, stored.tools, stored.trained)
     return [[tokens[place] for place in places] for tokens, places in segments]
 
 
@@ -109,7 +109,7 @@ def test_llamas_calls_are_trained_and_a_reply_of_weight_0_is_not():
 def test_a_template_with_no_form_for_calls_gets_them_as_text():
     (stored,) = read_chats([{"messages": CALLING, "tools": [ADD]}])
     plain = tiny.policy().sampler.chat
-    ((tokens, places),) = written_segments(plain, stored.messages, stored.tools, stored.trained)
+    ((tokens, places),) = training_segments(plain, stored.messages, stored.tools, stored.trained)
     call = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 5}}</tool_call>'
     assert plain.decode([tokens[place] for place in places]) == f"{call}<|end|>It is 7.<|end|>"
     assert '"description": "Adds."' in plain.decode(tokens) and "user:<result>7</result>" in plain.decode(tokens)

@@ -22,7 +22,7 @@ from envs.rewards import evidence_found, exact_match
 from envs.tasks import load_tasks
 from envs.tools import as_tool
 from models.scratch import scratch_tokenizer
-from sampling.chat.examples import written_segments
+from sampling.chat.examples import training_segments
 from sampling.chat.tokens import Chat
 from sampling.decoding.distribution import Distribution
 from sampling.playing.game_runner import demonstrate_game
@@ -150,7 +150,7 @@ def test_a_history_gives_the_same_tokens_by_every_way_in(tmp_path_factory, round
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tables["parquet"])
         for name, table in tables.items():
             (stored,) = read_chats(table)
-            (segment,) = written_segments(chat(family), stored.messages, stored.tools, stored.trained[-1:])
+            (segment,) = training_segments(chat(family), stored.messages, stored.tools, stored.trained[-1:])
             found[writer, name] = segment.tokens[: segment.places[0]]
 
         (task,) = load_tasks([{"question": messages}], answers=None)
