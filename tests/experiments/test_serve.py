@@ -146,3 +146,10 @@ def test_a_served_run_scores_as_it_does_in_the_trainer(tmp_path):
     assert expected["eval/turns"] > 1
     for name in ("eval/reward", "eval/turns", "eval/exact_match", "eval/tool_use"):
         assert found[name] == pytest.approx(expected[name]), name
+
+
+def test_a_reply_that_cannot_be_read_costs_only_its_episode():
+    with serving(lambda body: {"content": [{"type": "image_url"}]}) as server:
+        remote = Remote(server.url, "any", None, Sampling(), Template())
+        (episode,), _ = remote.play([Request(tiny.tool_env(), tiny.TASKS[0])], Distribution())
+    assert episode.fault == "world" and "Only text is supported" in episode.error
