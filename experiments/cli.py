@@ -33,7 +33,7 @@ def parse(
     """A command's own flags, and the config that `--config` and `--config.KEY=VALUE` give."""
     parser.allow_abbrev = False
     parser.add_argument(
-        "--config", default=default, help="a shipped config's name or a file; change keys with --config.KEY=VALUE"
+        "--config", default=default, metavar="NAME_OR_FILE[:VARIANT]", help="change its keys with --config.KEY=VALUE"
     )
     words = sys.argv[1:] if argv is None else argv
     keys = dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--config."))

@@ -1,4 +1,4 @@
-"""From a file and flags to a `ConfigDict`, and from that to the frozen settings that code takes."""
+"""From a file and flags to a locked `ConfigDict`, and from that to the frozen settings that code takes."""
 
 import ast
 import dataclasses
@@ -11,11 +11,10 @@ import sys
 import traceback
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from envs.runtime.user_code import summary
@@ -25,58 +24,120 @@ from rl.settings import Settings
 __all__ = ["load_config"]
 
 
+class _Fixed(ConfigDict):
+    """A section whose keys are those of a record. The usual error for a new key would print all its values."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.is_locked and key not in self:
+            raise KeyError(_unknown(key, self.keys()))
+        super().__setitem__(key, value)
+
+
+class _Open(ConfigDict):
+    """A section whose keys are the user's own, such as `data`. It takes new ones in a locked config too."""
+
+    def lock(self) -> "_Open":
+        return self
+
+
 def default_config() -> ConfigDict:
     """Every key at its default."""
+    return _section({}, Settings())
 
-    def section(record: Any) -> Any:
-        values = vars(record) if dataclasses.is_dataclass(record) else record
-        return (
-            ConfigDict({k: section(v) for k, v in values.items()}, type_safe=False)
-            if isinstance(values, dict)
-            else record
-        )
 
-    return section(Settings())
+def _section(values: Any, default: Any) -> Any:
+    """A dict as a `ConfigDict`. Where the default is a record, it is locked and has all of that record's keys."""
+    if not isinstance(values, dict):
+        return values
+    if not dataclasses.is_dataclass(default):
+        return _Open(values, type_safe=False)
+    filled = dataclasses.asdict(default) | values  # type: ignore[arg-type]
+    fields = {key: _section(value, getattr(default, key, None)) for key, value in filled.items()}
+    return _Fixed(fields, type_safe=False).lock()
 
 
 def load_config(name: str, overrides: Iterable[tuple[str, str]] = ()) -> ConfigDict:
-    """A shipped config by name, or any file with a `get_config()`, with (key, text) pairs from the command line."""
+    """A shipped config by name, or any file with a `get_config()`. `NAME:TEXT` calls `get_config("TEXT")`.
+
+    Args:
+        overrides: Dotted keys with their values as a command line has them, such as `("loss.kl", "0.01")`.
+    """
+    source, *variant = name.split(":", 1)
     known = [module.name for module in pkgutil.iter_modules(configs.__path__)]
-    path = Path(configs.__file__).with_name(f"{name}.py") if name in known else Path(name).expanduser()
-    if not path.is_file():
-        raise ValueError(f"--config={name} is neither a file nor one of {', '.join(known)}.")
-    if name not in known and (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)  # As for a script. Its functions may import later, so the folder stays.
+    if source in known:
+        path, module = Path(configs.__file__).with_name(f"{source}.py"), f"{configs.__name__}.{source}"
+    elif (path := Path(source).expanduser()).is_file():
+        module = path.stem
+        if (folder := str(path.resolve().parent)) not in sys.path:
+            sys.path.insert(0, folder)  # As for a script. Its functions may import later, so the folder stays.
+    else:
+        raise ValueError(f"--config={source} is neither a file nor one of {', '.join(known)}.")
+    # config_flags would name every file's module alike, and a stored config knows a function by its module.
     try:
-        module = f"{configs.__name__}.{name}" if name in known else path.stem
-        config = runpy.run_path(str(path), run_name=module)["get_config"]()
+        config = runpy.run_path(str(path), run_name=module)["get_config"](*variant)
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        raise ValueError(f"{path}{f', line {lines[-1]}' if lines else ''}: {summary(error)}") from None
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise ValueError(f"{where}: {summary(error)}") from None
     if not isinstance(config, ConfigDict):
         raise ValueError(f"{path}: get_config() returned {type(config).__name__}; expected a ConfigDict.")
-    optional = {key for key, value in flatten_dict(default_config().to_dict(), sep=".").items() if value is None}
-    for key, text in overrides:
-        *parents, last = key.split(".")
-        with config.unlocked(), config.ignore_type():
-            section = config
-            for parent in parents:
-                if parent not in section:
-                    section[parent] = ConfigDict()
-                section = section[parent]
-                if not isinstance(section, ConfigDict):
-                    raise ValueError(f"--config.{key} is not a key: {parent} has no keys of its own.")
-            is_text = isinstance(section.get(last), str) or last in ("path", "init", "revision", "metric")
-            unsets = text.lower() == "none" and key in optional
-            section[last] = text if is_text and not unsets else _literal(text)
-    return config
+    for key, text in overrides:  # In place, so that a `FieldReference` passes the new value on.
+        _set(config, key, parse_value(config, key, text))
+    return _section(config.to_dict(), Settings())
 
 
-def _literal(text: str) -> Any:
+def changed(config: ConfigDict, keys: Mapping[str, Any]) -> ConfigDict:
+    """A copy of a config, with other values for some dotted keys."""
+    copy = ConfigDict(config.to_dict(), type_safe=False)
+    for key, value in keys.items():
+        _set(copy, key, value)
+    return _section(copy.to_dict(), Settings())
+
+
+def parse_value(config: ConfigDict, key: str, text: str) -> Any:
+    """A flag's value. It stays text for a key that holds text, as in `data.path=2024`, and is otherwise a literal."""
+    if text.lower() == "none" and _get(default_config(), key) is None:
+        return None
+    if isinstance(_get(config, key), str) or key.rpartition(".")[2] in ("path", "init", "revision", "metric"):
+        return text
     try:
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
     except (ValueError, SyntaxError):
         return text
+
+
+def _get(config: ConfigDict, key: str) -> Any:
+    try:
+        return config[key]
+    except (KeyError, TypeError):
+        return dataclasses.MISSING
+
+
+def _set(config: ConfigDict, key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    defaults = vars(Settings())
+    if key.partition(".")[0] not in defaults:
+        raise ValueError(_unknown(key, defaults))
+    if dataclasses.is_dataclass(defaults.get(key)):
+        raise ValueError(f"{key}={value!r} is not valid: it is a section. Name its keys, as in '{key}.KEY'.")
+    section = config.unlock()
+    for parent in parents:
+        if parent not in section:
+            section[parent] = {}
+        section = section[parent]
+        if not isinstance(section, ConfigDict):
+            raise ValueError(f"{key} is not a config key: {parent} has no keys of its own.")
+    with section.ignore_type():
+        section[last] = value
+
+
+def _unknown(key: str, known: Collection[str], prefix: str = "") -> str:
+    """The message for a key that its section does not have."""
+    close = difflib.get_close_matches(key.partition(".")[0], known, 1)
+    hint = f"Did you mean {prefix}{close[0]}? " if close else ""
+    if key in ("top_k", "top_p") and "temperature" in known:
+        hint = f"Training samples the full distribution, since anything else biases the gradient; use eval.{key}. "
+    return f"{prefix}{key} is not a config key. {hint}Known here: {', '.join(known)}."
 
 
 def to_settings(config: ConfigDict) -> Settings:
@@ -91,13 +152,7 @@ def _record(kind: Any, values: Any, prefix: str) -> Any:
     fields = {}
     for key, value in values.items():
         if key not in hints:
-            close = difflib.get_close_matches(key, hints, 1)
-            hint = f"Did you mean {prefix}{close[0]}? " if close else ""
-            if prefix + key in ("sampling.top_k", "sampling.top_p"):
-                hint = (
-                    f"Training samples the full distribution, since anything else biases the gradient; use eval.{key}. "
-                )
-            raise ValueError(f"{prefix}{key} is not a config key. {hint}Known here: {', '.join(hints)}.")
+            raise ValueError(_unknown(key, hints, prefix))
         value = tuple(value) if isinstance(value, list) else os.fspath(value) if isinstance(value, Path) else value
         if dataclasses.is_dataclass(hints[key]):
             value = _record(hints[key], value, f"{prefix}{key}.")

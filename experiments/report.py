@@ -14,7 +14,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from experiments import cli
-from experiments.resuming import own_code, rate_changes
+from experiments.resuming import history
 from experiments.viewer import render, view
 from rl.groups import by_group
 from rl.run.metrics import REPLACED, TRUE, kind, measure_of
@@ -68,8 +68,8 @@ def write_report(workdir: str | os.PathLike) -> epath.Path:
         steps=config["steps"],
         ends=evaluations[:1] + evaluations[1:][-1:],
         scores=_table_rows(evaluations),
-        code=[version for version in own_code.history(path) if version["changed"]],
-        rates=rate_changes.history(path),
+        code=[version for version in history.CODE.read(path) if version["changed"]],
+        rates=history.RATES.read(path),
         sections={title: found for title, panels in _sections(rows).items() if (found := list(filter(None, panels)))},
         views=list(_views(path, config["credit"])),
     )

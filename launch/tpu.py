@@ -46,7 +46,7 @@ def check(train_flags: Sequence[str]) -> Path | None:
             f"--workdir={flags.workdir!r} must be a gs:// URL, which all workers share and which outlives them."
         )
     to_settings(config)
-    return path if (path := Path(flags.config).expanduser()).is_file() else None
+    return path if (path := Path(flags.config.partition(":")[0]).expanduser()).is_file() else None
 
 
 def pack(archive: Path, config: Path | None) -> list[str]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from experiments.config import load_config
+from experiments.config import parse_value
 
 
-def read_arms(name: str, config: ConfigDict, credits: str, sweeps: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Each credit with each combination of the swept values, by label. `name` is what `--config` gave."""
+def read_arms(config: ConfigDict, credits: str, sweeps: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Each credit with each combination of the swept values, by label."""
     arms = {}
     for credit, *swept in itertools.product(_items(credits), *map(_settings, sweeps)):
         preset, *own = credit.split(":")
@@ -20,9 +20,9 @@ def read_arms(name: str, config: ConfigDict, credits: str, sweeps: Sequence[str]
         pairs = [(key, text) for key, _, text in (change.partition("=") for change in (*own, *swept))]
         if len(dict(pairs)) < len(pairs):
             raise ValueError(f"The arm {':'.join([credit, *swept])!r} sets a key twice.")
-        parsed = load_config(name, pairs)
+        values = {key: parse_value(config, key, text) for key, text in pairs}
         label = ":".join(swept if credit == "config" and swept else [credit, *swept])
-        arms[label] = {"credit": config.credit if preset == "config" else preset, **{k: parsed[k] for k, _ in pairs}}
+        arms[label] = {"credit": config.credit if preset == "config" else preset, **values}
     return arms
 
 

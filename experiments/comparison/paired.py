@@ -42,7 +42,7 @@ def episodes_needed(run: Run, key: str, target: float) -> float:
 
 def episodes_at(run: Run, step: int) -> float:
     """All the episodes that a run had sampled for training by a step, forks and replaced groups included."""
-    return dict(run.get("episodes", ())).get(step, step * run.get("episodes_a_step", math.nan))
+    return dict(run.get("episodes", ())).get(step, math.nan)
 
 
 def compared(arms: Arms, key: str, target: float) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ Run = Mapping[str, Any]
 """An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric.
 
 It may also have its `measure` of success, the `tokens` that its training sampled, and its `episodes` so far as such
-pairs or else `episodes_a_step`.
+pairs.
 """
 Arms = Mapping[str, Sequence[Run]]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.device_check.stage import Stage
-from experiments.resuming import devices
+from experiments.resuming.history import DEVICES
 from rl.run.checkpoints import saved_steps
 from rl.run.metrics import LARGE_GAP, kind
 from rl.run.workdir import load_metrics, locate
@@ -38,7 +38,7 @@ def run(stage: Stage) -> None:
             shown = len(steps())
             while job.poll() is None:
                 time.sleep(0.05)
-                if starts := devices.history(workdir):
+                if starts := DEVICES.read(workdir):
                     stage.check_device(starts[-1]["device"])
                 rows = steps()
                 if len(rows) >= shown + 5 or (rows and not shown):
@@ -54,9 +54,9 @@ def run(stage: Stage) -> None:
 
     follow("xla", until_killed=True)
     before = steps()
-    stage.add(killed_after_step=len(before), **devices.history(workdir)[-1])
+    stage.add(killed_after_step=len(before), **DEVICES.read(workdir)[-1])
     follow("auto", until_killed=False)
-    rows, facts = steps(), devices.history(workdir)[-1]
+    rows, facts = steps(), DEVICES.read(workdir)[-1]
     shutil.copy(workdir / "report.html", Path(stage.out, "learning.html"))
 
     rewards, gap = [row["reward"] for row in rows], max(row["logp_gap"] for row in rows)

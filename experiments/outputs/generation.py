@@ -1,26 +1,20 @@
 """What makes an exported folder generate as the policy did: its end of turn, stop strings and template variables."""
 
-import json
 import re
 import string
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
-from rl.run.workdir import FORMAT, check_format, episode_files, load_episodes, replace
+from experiments.resuming.history import STOPS
+from rl.run.workdir import episode_files, load_episodes
 from sampling.chat.tokens import Chat, dated
 from sampling.episode import Source
 from sampling.settings import Sampling, Template
 
-FILE = "stops.json"
 CERTAIN = 1e4
 """A bias on a logit that no other can match."""
-
-
-def record_stops(workdir: epath.Path, stops: Collection[str]) -> None:
-    """Stores the stop strings of a run's first prompt, since an export has no environment to ask."""
-    replace(workdir / FILE, json.dumps({"format": FORMAT, "stops": sorted(stops)}).encode())
 
 
 def generation_config(workdir: epath.Path, chat: Chat, limits: Sampling, vocabulary: int) -> dict[str, Any]:
@@ -70,11 +64,8 @@ def _stored_turns(workdir: epath.Path, chat: Chat) -> Iterator[list[int]]:
 
 def _stops(workdir: epath.Path, replies: Sequence[str]) -> list[str]:
     """Those that were recorded, and the closing tags at which some replies ended."""
-    stops = {found[1] for reply in replies if (found := re.search(r"(</[\w-]+>)\W{0,3}$", reply))}
-    if (path := workdir / FILE).exists():
-        check_format(stored := json.loads(path.read_bytes()), path)
-        stops |= set(stored["stops"])
-    return sorted(stops)
+    tags = {found[1] for reply in replies if (found := re.search(r"(</[\w-]+>)\W{0,3}$", reply))}
+    return sorted({*STOPS.read(workdir), *tags})
 
 
 def _in_contexts(stop: str) -> list[str]:

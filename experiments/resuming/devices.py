@@ -1,15 +1,10 @@
 """What a run took from its devices: the compute type, the sizes, and the kernels that passed the check at start-up."""
 
-import json
 from typing import Any
 
 import jax
-from etils import epath
 
 from rl.policy import Policy
-from rl.run.workdir import FORMAT, check_format, replace
-
-FILE = "devices.json"
 
 
 def describe(policy: Policy) -> dict[str, Any]:
@@ -30,20 +25,3 @@ def in_words(facts: dict[str, Any]) -> str:
     """The line that a run prints."""
     kernels = ", ".join(f"{kernel} for {job}" for job, kernel in facts["attention"].items())
     return f"Running on {facts['count']} x {facts['device']} in {facts['dtype']}. Attention is {kernels}."
-
-
-def history(workdir: epath.Path) -> list[dict[str, Any]]:
-    """The facts of each start of a run, with the `step` that it went on from."""
-    path = workdir / FILE
-    if not path.exists():
-        return []
-    check_format(stored := json.loads(path.read_bytes()), path)
-    return stored["starts"]
-
-
-def record(workdir: epath.Path, facts: dict[str, Any], step: int | None) -> None:
-    """Adds a start to the history, if its facts differ from the last one's."""
-    starts = [] if step is None else history(workdir)
-    if not starts or {**starts[-1], **facts} != starts[-1]:
-        starts.append({"step": step or 0, **facts})
-        replace(workdir / FILE, json.dumps({"format": FORMAT, "starts": starts}, indent=2).encode())

@@ -13,7 +13,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from envs.masking import MASK, bound_arguments, is_secret, without_secrets
-from experiments.resuming import optax_text
+from experiments.resuming import rates
 from rl.credit.presets import resolve
 from rl.defaults import compute_type
 from rl.run.migration import DEFAULTS, kept_defaults, with_keys
@@ -28,6 +28,8 @@ FREE = (
 """Keys that may change on resume: they decide how long and how fast, not what is learned."""
 OWN = ("envs", "rl")
 """Packages whose functions' defaults are not stored, so that a later release can add an argument."""
+Changes = dict[str, tuple[Any, Any]]
+"""The stored and the new value of some keys."""
 
 
 def to_json(settings: Settings, stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -48,8 +50,8 @@ def _describe(value: Any, inside: tuple = ()) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if optax_text.is_optax(value):
-        return optax_text.describe(value)
+    if rates.is_optax(value):
+        return rates.describe(value)
     if isinstance(value, Mapping):
         return {str(key): _describe(item, inside) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -96,8 +98,10 @@ def settled(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     return with_keys(settings, keys | kept_defaults(settings, stored))
 
 
-def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tuple[Any, Any]]:
-    """The stored and the new value of each key that may not change, but did. A key not stored had its default."""
+def differences(stored: Mapping[str, Any], settings: Settings) -> Changes:
+    """The keys that may not change, but did. A key not stored had its default, and a new run has no differences."""
+    if not stored:
+        return {}
 
     def flat(config: Mapping[str, Any]) -> dict[str, Any]:
         return flatten_dict(
@@ -108,20 +112,11 @@ def differences(stored: Mapping[str, Any], settings: Settings) -> dict[str, tupl
     before["template.date"] = before["template.date"] or after["template.date"]
     idle = () if before["critic.level"] or after["critic.level"] else ("critic.",)
     fixed = (key for key in {**before, **after} if not key.startswith((*FREE, *idle)))
-    changed = [key for key in fixed if not _is_same(before.get(key), after.get(key))]
-    return {key: (before.get(key), after.get(key)) for key in changed}
+    pairs = {key: (before.get(key), after.get(key)) for key in fixed}
+    return {key: pair for key, pair in pairs.items() if any(_differing(key, *pair))}
 
 
-def _is_same(was: Any, now: Any) -> bool:
-    """Whether two stored values are equal but for their secrets."""
-    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
-        return all(map(_is_same, was, now))
-    if isinstance(was, dict) and isinstance(now, dict):
-        return all(_is_same(was.get(name), now.get(name)) and (name in was) == (name in now) for name in was | now)
-    return was == now or MASK in (was, now)
-
-
-def contrast(changes: Mapping[str, tuple[Any, Any]]) -> str:
+def contrast(changes: Changes) -> str:
     """`differences` in words, down to the argument that differs. Long texts are shown from just before they differ."""
 
     def one(key: str, was: str, now: str) -> str:
@@ -133,20 +128,19 @@ def contrast(changes: Mapping[str, tuple[Any, Any]]) -> str:
 
 
 def _differing(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The smallest parts in which two stored values differ."""
+    """The smallest parts in which two stored values differ. A secret may change."""
+    if was == now or MASK in (was, now):
+        return
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         was, now = dict(enumerate(was)), dict(enumerate(now))
-    if _named(was) == _named(now) and isinstance(was, dict) != isinstance(now, dict):  # Only one has arguments.
+    elif _named(was) == _named(now):  # One callable, to which one side may give no arguments.
         was, now = (v if isinstance(v, dict) else {"callable": v, "args": [], "kwargs": {}} for v in (was, now))
-    if not (isinstance(was, dict) and isinstance(now, dict)):
-        if was != now:
-            yield key, _named(was), _named(now)
-    elif _named(was) != _named(now) and "callable" in was and "callable" in now:
+    elif not all(isinstance(side, dict) and "callable" not in side for side in (was, now)):
         yield key, _named(was), _named(now)
-    else:
-        for name in was | now:
-            inner = key if name in ("callable", "kwargs") else f"{key}.{name}"
-            yield from _differing(inner, was.get(name), now.get(name))
+        return
+    for name in was | now:
+        inner = key if name in ("callable", "kwargs") else f"{key}.{name}"
+        yield from _differing(inner, was.get(name, "not given"), now.get(name, "not given"))
 
 
 def _named(value: Any) -> Any:

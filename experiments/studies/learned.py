@@ -7,8 +7,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from experiments import reward_model
-from experiments.compare import changed
 from experiments.comparison import summary
+from experiments.config import changed
 from experiments.studies.arms import folder_of, lab_config, train
 from experiments.studies.drawing import Drawing, Runs, at, curves_figure, mean_over_steps
 from rl import load_metrics

@@ -6,8 +6,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from envs.suites.games import random_poker
-from experiments.compare import changed
 from experiments.comparison import summary
+from experiments.config import changed
 from experiments.configs import kuhn
 from experiments.studies.arms import kept, warmed_up
 from experiments.studies.drawing import Drawing, Runs, before_and_after, draw_seeds, new_figure

@@ -18,8 +18,8 @@ from ml_collections import ConfigDict
 
 from envs.suites.cues import Drill
 from experiments import runs
-from experiments.compare import changed
 from experiments.comparison import paired, summary
+from experiments.config import changed
 from experiments.configs import cues
 from experiments.studies.arms import kept, warmed_up
 from experiments.studies.drawing import Runs

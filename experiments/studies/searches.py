@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 from envs.data.ratings import Rated
 from envs.rewards import normalize
 from experiments import reward_model, runs
-from experiments.compare import changed
 from experiments.comparison import summary
+from experiments.config import changed
 from experiments.configs import reward_model as scorer
 from experiments.configs import squad
 from experiments.outputs.reward_plot import draw_reliability, draw_roc

@@ -1,7 +1,8 @@
-"""Reads the config of a run that began under earlier defaults, and keeps that run to them."""
+"""Reads what earlier releases stored, and keeps a run to the defaults that it began with."""
 
 import dataclasses
 import functools
+import logging
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,20 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     limits = config["sampling"]
     loss = {"episode_tokens": limits["max_turns"] * limits["max_turn_tokens"], **config["loss"]}
     return config | {"defaults": 1, "loss": loss, "template": {"guide": False, **config.get("template", {})}}
+
+
+def migrated_result(run: dict[str, Any]) -> dict[str, Any]:
+    """An entry of a comparison's `results.json`, with its `episodes` so far at each step."""
+    if "episodes_a_step" not in run:
+        return run
+    steps = sorted({step for curve in run["curves"].values() for step, _ in curve})
+    return {"episodes": [(step, step * run["episodes_a_step"]) for step in steps], **run}
+
+
+def warn_of_kept_defaults(workdir: object, settings: Settings, stored: Mapping[str, Any]) -> None:
+    if kept := kept_defaults(settings, stored):
+        message = "The run in %s keeps the defaults that it began with: %s. For today's, choose a new --workdir."
+        logging.getLogger(__name__).warning(message, workdir, ", ".join(f"{key}={was}" for key, was in kept.items()))
 
 
 def kept_defaults(settings: Settings, stored: Mapping[str, Any]) -> dict[str, Any]:

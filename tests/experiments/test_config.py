@@ -5,6 +5,8 @@ import pkgutil
 import sys
 
 import pytest
+from absl import flags
+from ml_collections import config_flags
 
 from experiments import cli, configs, runs
 from experiments.config import load_config, to_settings
@@ -74,6 +76,47 @@ def test_a_broken_or_unknown_config_file_is_named(tmp_path):
         load_config(str(tmp_path / "mine.py"))
     with pytest.raises(ValueError, match="one of almanac"):
         load_config("almanack")
+
+
+def config_file(folder, body):
+    head = "from experiments.configs import smoke\ndef get_config(variant='small'):\n    config = smoke.get_config()\n"
+    (folder / "mine.py").write_text(f"{head}    {body}\n    return config\n")
+    return folder / "mine.py"
+
+
+def test_the_text_after_a_colon_is_given_to_get_config(tmp_path):
+    path = config_file(tmp_path, "config.model.width = {'small': 16, 'wide:2': 128}[variant]")
+    assert parse(f"--config={path}").model.width == 16
+    assert parse(f"--config={path}:wide:2").model.width == 128
+
+
+def test_a_mistyped_key_fails_on_the_line_that_sets_it(tmp_path):
+    path = config_file(tmp_path, "config.optimizer.learnin_rate = 1")
+    with pytest.raises(ValueError, match=r"mine\.py, line 4: .*learnin_rate is not .* Did you mean learning_rate"):
+        load_config(str(path))
+    with pytest.raises(AttributeError, match="Did you mean steps"):
+        parse("--config.seed=1").stepz = 1
+
+
+@pytest.mark.parametrize("section", ["data", "seats", "group_rewards", "reward_models", "template.variables"])
+def test_a_section_of_the_users_own_keys_takes_new_ones(tmp_path, section):
+    config = parse(f"--config={config_file(tmp_path, f'config.{section}.a = 1')}", f"--config.{section}.b=2")
+    config[section].c = 3
+    assert [config[section][key] for key in "abc"] == [1, 2, 3]
+
+
+def test_a_flag_unsets_a_key_or_reaches_those_that_refer_to_it(tmp_path):
+    path = config_file(tmp_path, "config.model.init, config.eval.every = 'run', config.get_ref('steps')")
+    config = parse(f"--config={path}", "--config.steps=7", "--config.model.init=None", "--config.sampling.slots=none")
+    assert (config.eval.every, config.model.init, config.sampling.slots) == (7, None, None)
+
+
+def test_a_script_of_ones_own_loads_a_config_with_config_flags(tmp_path):
+    words = ["mine", f"--config={config_file(tmp_path, 'config.data.split = variant')}:dev", "--config.steps=7"]
+    holder = config_flags.DEFINE_config_file("config", flag_values=(values := flags.FlagValues()), sys_argv=words)
+    values(words)
+    settings = to_settings(holder.value)
+    assert (settings.steps, settings.data["split"]) == (7, "dev")
 
 
 def scaled(factor):

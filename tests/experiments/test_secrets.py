@@ -13,7 +13,7 @@ import pytest
 from envs import Reply, Suite, Task, ToolEnv
 from envs.judge_server import ServerJudge
 from experiments.config import load_config, to_settings
-from experiments.resuming.own_code import fingerprints
+from experiments.resuming.code_hashes import code_hashes
 from experiments.resuming.stored_config import differences, to_json
 from rl.credit import broadcast, mt_grpo
 from tests.helpers import ROOT, tiny
@@ -74,7 +74,7 @@ def test_a_tools_key_is_shown_to_no_policy_and_stored_in_no_config_and_may_chang
 
     first, second = (tiny.settings(suite=partial(Suite, TOOLS[kind](key))) for key in (KEY, "another-key-0815"))
     assert KEY not in json.dumps(to_json(first)) and not differences(to_json(first), second)
-    assert fingerprints(first) == fingerprints(second)
+    assert code_hashes(first) == code_hashes(second)
 
 
 def test_a_rewards_error_and_its_line_of_source_hold_no_key(caplog):
@@ -178,7 +178,7 @@ def test_editing_a_key_in_the_source_is_no_change_of_the_code(tmp_path):
     def prints(key):
         inner = CONFIG.replace("    tasks = [", f"    tool = partial(look, api_key={key!r})\n    tasks = [")
         (path := tmp_path / f"{key}.py").write_text(inner)
-        return fingerprints(to_settings(load_config(str(path))))
+        return code_hashes(to_settings(load_config(str(path))))
 
     assert prints("first-key-1") == prints("second-key-2")
 

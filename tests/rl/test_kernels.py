@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from experiments import runs
-from experiments.resuming import devices
+from experiments.resuming.history import DEVICES
 from models.backend import JOBS
 from rl.policy import checked_parts, open_model
 from rl.run.workdir import locate
@@ -34,7 +34,7 @@ def test_a_run_finishes_on_the_xla_path_and_says_so(monkeypatch, tmp_path, caplo
     warnings = [message for message in caplog.messages if "kernel triton is not used" in message]
     assert len(warnings) == 3 and all(cause in text and text.endswith("goes on with xla.") for text in warnings)
     assert "Attention is xla for update, xla for prefill, xla for decode" in capsys.readouterr().out
-    assert [start["attention"] for start in devices.history(locate(tmp_path / "run"))] == [ALL_XLA]
+    assert [start["attention"] for start in DEVICES.read(locate(tmp_path / "run"))] == [ALL_XLA]
     _, plain = runs.train(tiny.config(model__attention="xla", **QUICK), tmp_path / "plain")
     assert state.step == 1 and tiny.distance(state.policy.params, plain.policy.params) == 0
 

@@ -10,7 +10,7 @@ import pytest
 
 import rl
 from experiments import runs
-from experiments.resuming import optax_text, rate_changes
+from experiments.resuming import rates
 from tests.helpers import tiny
 
 QUIET = {"model__layers": 1, "eval__tasks": 0, "eval__sampled_tasks": 0}
@@ -92,9 +92,9 @@ def test_a_rate_that_lives_in_a_transformations_state_changes_too(tmp_path):
     ],
 )
 def test_a_change_to_a_number_inside_optax_is_seen_as_one_of_the_rate(make):
-    was, same, now = (optax_text.describe(make(rate)) for rate in (0.1, 0.1, 0.2))
-    assert was == same != now and rate_changes.is_rate("optimizer.transform", was, now)
-    assert not rate_changes.is_rate("optimizer.transform", was, optax_text.describe(optax.adamax(0.1)))
+    was, same, now = (rates.describe(make(rate)) for rate in (0.1, 0.1, 0.2))
+    assert was == same != now and rates.is_rate("optimizer.transform", was, now)
+    assert not rates.is_rate("optimizer.transform", was, rates.describe(optax.adamax(0.1)))
 
 
 def test_a_run_starts_from_the_weights_of_another(trained):

@@ -1,4 +1,4 @@
-"""An optax transformation or schedule as text: its parts and their numbers, which optax keeps in closures."""
+"""What may change of the learning rate when a run resumes: the rate, the schedule and a transformation's numbers."""
 
 import inspect
 import re
@@ -10,7 +10,14 @@ import numpy as np
 import optax
 
 WRAPPERS = ("chain", "with_extra_args_support", "init_empty_state")
-"""Parts that do nothing themselves."""
+"""Parts of optax that do nothing themselves."""
+
+
+def is_rate(key: str, was: Any, now: Any) -> bool:
+    """Whether a change to a stored key is one of the rate. A transformation must keep its parts."""
+    if key.endswith(".transform") and was and now:
+        return set(re.findall(r"\w+\(", was)) == set(re.findall(r"\w+\(", now))
+    return key in ("optimizer.learning_rate", "optimizer.schedule", "critic.learning_rate")
 
 
 def is_optax(value: Any) -> bool:
@@ -20,31 +27,26 @@ def is_optax(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """Such as `scale_by_adam(b1=0.9, b2=0.999), scale(step_size=-0.001)`."""
+    """Such a value as a config stores it: `scale_by_adam(b1=0.9, b2=0.999), scale(step_size=-0.001)`."""
     parts: dict[str, dict[str, None]] = {}
-    for name, numbers in _parts(value, ()):
-        parts.setdefault(name, {}).update(dict.fromkeys(numbers))
+    for name, held in _closures(value, ()):
+        numbers = _numbers(dict(sorted(held.items())))
+        parts.setdefault(name, {}).update(dict.fromkeys(f"{key}={number}" for key, number in numbers.items()))
     return ", ".join(f"{name}({', '.join(numbers)})" for name, numbers in parts.items() if name not in WRAPPERS)
 
 
-def part_names(text: str) -> list[str]:
-    """The parts of a description, without their numbers."""
-    return sorted(re.findall(r"(\w+)\(", text))
-
-
-def _parts(value: Any, inside: tuple) -> Iterator[tuple[str, list[str]]]:
+def _closures(value: Any, inside: tuple) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name of each part, and the variables in which optax keeps its arguments."""
     if any(value is outer for outer in inside):
         return
+    inside = (*inside, value)
     if inspect.ismethod(value) or inspect.isfunction(value):
         held = vars(value.__self__) if inspect.ismethod(value) else inspect.getclosurevars(value).nonlocals
-        numbers = [f"{name}={plain}" for name in sorted(held) if (plain := _numbers(held[name])) not in (None, {}, [])]
-        yield value.__qualname__.partition(".")[0], numbers
-        children = list(held.values())
-    else:
-        is_container = isinstance(value, Mapping | list | tuple)
-        children = list(value.values() if isinstance(value, Mapping) else value) if is_container else []
-    for child in children:
-        yield from _parts(child, (*inside, value))
+        yield value.__qualname__.partition(".")[0], held
+        value = held
+    if isinstance(value, Mapping | list | tuple):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from _closures(child, inside)
 
 
 def _numbers(value: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import sys
 
+import numpy as np
 import pytest
 
 from experiments.config import load_config, to_settings
-from experiments.resuming.own_code import fingerprints
+from experiments.resuming.code_hashes import code_hashes, running
+from rl.settings import Settings
 
 CONFIG = """
 import re
@@ -88,13 +90,30 @@ def settings(tmp_path, monkeypatch):
     ],
 )
 def test_an_edit_is_noticed(settings, old, new):
-    assert fingerprints(settings()) != fingerprints(settings(old, new))
+    assert code_hashes(settings()) != code_hashes(settings(old, new))
 
 
 def test_running_the_code_or_moving_its_file_is_no_change(settings):
-    before = fingerprints(loaded := settings())
-    loaded.suite()
-    assert before == fingerprints(loaded) == fingerprints(settings(name="moved.py")) != {}
+    before = code_hashes(loaded := settings())
+    with running(loaded):
+        loaded.suite()
+    assert before == code_hashes(loaded) == code_hashes(settings(name="moved.py")) != {}
+
+
+def test_another_function_or_key_in_the_same_file_is_no_change(settings):
+    edited = settings("def get_config():\n", "def other(): pass\n\ndef get_config():\n    steps = 9\n")
+    assert code_hashes(edited) == code_hashes(settings())
+
+
+@pytest.mark.parametrize("cell", ["BONUS = 2", "LAGS[0] = 1", "SIZES['small'].append(1)", "def pay(): return 2"])
+def test_a_cell_of_a_notebook_that_changes_what_a_function_reads_is_noticed(cell):
+    notebook = {"__name__": "__main__", "np": np}
+    exec("BONUS, LAGS, SIZES = 1, np.zeros(9999), {'small': []}\ndef pay(): return 1", notebook)
+    exec("def suite(): return BONUS + LAGS + SIZES + pay()", notebook)
+    before = code_hashes(settings := Settings(suite=notebook["suite"]))
+    assert code_hashes(settings) == before
+    exec(cell, notebook)
+    assert code_hashes(settings) != before
 
 
 def test_odd_objects_do_not_stop_a_run(settings):
@@ -106,4 +125,4 @@ class Odd:
 HALF = None
 for _ in range(2000): HALF = Odd(HALF)
 WEIGHTS ="""
-    assert fingerprints(settings("WEIGHTS =", odd))["suite"]
+    assert code_hashes(settings("WEIGHTS =", odd))["suite"]

@@ -1,0 +1,185 @@
+"""One seed of one arm of a comparison: its config, whether its folder may be trusted, its training and its figures."""
+
+import gc
+import itertools
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from experiments import runs
+from experiments.comparison import summary
+from experiments.config import changed, to_settings
+from experiments.report import scores
+from experiments.resuming import checks, history
+from experiments.resuming.code_hashes import METHOD, Hashes, code_hashes
+from experiments.resuming.stored_config import contrast, differences, settled, to_json
+from rl.run.metrics import kind, measure_of
+from rl.run.migration import kept_defaults
+from rl.run.workdir import Writer, load_metrics, replace
+from rl.settings import Settings
+from rl.start import check_needs
+
+Arm = str | Callable | Mapping[str, Any]
+"""A credit, or the config keys in which an arm differs: `{"credit": "tree_mt_grpo", "forks.tree": 2}`."""
+
+AFTER_WARMUP = re.compile(
+    r"credit|annotate|stages|steps|snapshot_every|(forks|batch|group_rewards)\..*|loss\.(?!kl$|kind$).*"
+    r"|optimizer\.(learning_rate|ramp_steps|schedule|updates|minibatches)|critic\.(learning_rate|updates|warmup_steps|whiten)"
+)
+"""Keys on which neither the step-0 checkpoint nor its evaluation depends."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`keys` are those that the arm sets, and `hashes` those of its code before any ran."""
+
+    label: str
+    keys: list[str]
+    config: ConfigDict
+    settings: Settings
+    path: epath.Path
+    hashes: Hashes
+
+    def is_finished(self) -> bool:
+        return any(row["step"] == self.settings.steps and kind(row) == "eval" for row in load_metrics(self.path))
+
+
+def keys_of(arm: Arm) -> Mapping[str, Any]:
+    return arm if isinstance(arm, Mapping) else {"credit": arm}
+
+
+def folder_of(label: str) -> str:
+    return re.sub(r"[^\w=+.-]+", "_", label).strip(".")
+
+
+def plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) -> Trial:
+    """An arm's trial with one seed. It has the defaults of that arm's stored seeds."""
+    keys = keys_of(arm)
+    if "seed" in keys:
+        raise ValueError(f"The arm {label!r} sets seed, which all arms share: set it in the config.")
+    config = changed(config, {**keys, "seed": seed})
+    for sibling in sorted(root.glob(f"seed-*/{folder_of(label)}"))[:1]:
+        kept = kept_defaults(to_settings(config), checks.config_of_results(sibling))
+        if clash := sorted(kept.keys() & keys.keys()):
+            raise ValueError(f"{sibling} was trained with {clash[0]}={kept[clash[0]]!r}. Choose a new --workdir.")
+        config = changed(config, kept)
+    settings = to_settings(config)
+    return Trial(label, list(keys), config, settings, root / f"seed-{seed}" / folder_of(label), code_hashes(settings))
+
+
+def check(trial: Trial) -> None:
+    """Finds now what would otherwise stop the comparison hours in."""
+    try:
+        check_needs(trial.settings)
+    except ValueError as error:
+        raise ValueError(f"The arm {trial.label!r}: {error} In --credits, an arm's keys are NAME:KEY=VALUE.") from None
+    if not trial.is_finished():
+        checks.check_whole(trial.path)
+    stored = checks.check_config(trial.path, trial.settings)
+    if "steps" in checks.rate_changes(stored, trial.settings):
+        raise ValueError(f"The schedule of {trial.path} spans other steps, so it cannot go on. Choose a new --workdir.")
+    _check_code(trial)
+    if not (trial.settings.eval.tasks or trial.settings.eval.sampled_tasks):
+        raise ValueError("eval.tasks and eval.sampled_tasks are both 0, which leaves nothing to compare.")
+
+
+def check_comparable(earlier: Trial, keys: Sequence[str]) -> None:
+    """An arm that only stays in the table may differ from the config in its own `keys` alone."""
+
+    def is_own(key: str) -> bool:
+        own_keys = *keys, "loss.clip_low", "loss.clip_high"
+        return any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in own_keys)
+
+    changes = differences(checks.config_of_results(earlier.path), earlier.settings)
+    if shared := {key: values for key, values in changes.items() if not is_own(key)}:
+        raise ValueError(f"{earlier.path} is an arm of another config: {contrast(shared)}. Choose a new --workdir.")
+    _check_code(earlier, ignored={"credit", *(key.partition(".")[0] for key in keys)})
+
+
+def _check_code(trial: Trial, ignored: Set[str] = frozenset()) -> None:
+    """Refuses results that other code of the user's had a hand in."""
+    rows = load_metrics(trial.path)
+    keys: set[str] = set()
+    for version in history.CODE.read(trial.path) if rows else ():
+        if version.get("method") == METHOD:
+            keys.update(history.changed_keys(version["hashes"], trial.hashes))
+        elif version["hashes"]:
+            message = "An earlier release trained %s, so it is not known whether your code has changed since."
+            logging.getLogger(__name__).warning(message, trial.path)
+    if not any(row["step"] for row in rows):
+        keys -= history.AFTER_WARMUP
+    if found := sorted(keys - ignored):
+        raise ValueError(
+            f"The code of your {' and '.join(found)} has changed since {trial.path} was trained, so its results are not"
+            f" those of {trial.label!r} as it is now. Choose a new --workdir, or delete that folder to train it again."
+        )
+
+
+def finish(trial: Trial, warmup: Trial) -> None:
+    """Trains a trial to its end. It starts from its seed's warm-up, unless its own keys would change that."""
+    shares = trial.settings.warmup.steps and all(map(AFTER_WARMUP.fullmatch, trial.keys))
+    if trial.settings.sampling.staleness and "batch.tasks" in trial.keys:  # It sizes a checkpoint's groups in flight.
+        shares = False
+    if shares and not load_metrics(trial.path) and not checks.last_step(trial.path):
+        _branch(warmup, trial)
+    _train(trial)
+    if shares and trial.settings.steps and (copied := trial.path / "checkpoints" / "0").exists():
+        copied.rmtree()
+
+
+def _train(trial: Trial) -> None:
+    print(f"== {trial.label}, seed {trial.settings.seed}", flush=True)
+    runs.train_with(trial.config, trial.path, trial.hashes)
+    gc.collect()  # Cycles hold on to the run's weights.
+
+
+def _branch(warmup: Trial, trial: Trial) -> None:
+    """Puts a trial at step 0, from a warm-up that is trained if need be."""
+    checks.check_config(warmup.path, warmup.settings)
+    _check_code(warmup)
+    if not (warmup.is_finished() and (warmup.path / "checkpoints" / "0").exists()):
+        _train(warmup)
+    dated = {"template": checks.config_of_results(warmup.path).get("template", {})}
+    with (writer := Writer(trial.path)).held():
+        writer.begin(to_json(settled(trial.settings, dated)))
+        history.record_code(trial.path, trial.hashes, None)
+        for name in ("checkpoints", "episodes", "tasks.json", "base.json"):
+            _copy(warmup.path / name, trial.path / name)
+        # Last, since a trial with no rows is branched again.
+        replace(trial.path / "metrics.jsonl", (warmup.path / "metrics.jsonl").read_bytes())
+
+
+def _copy(source: epath.Path, target: epath.Path) -> None:
+    if source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
+        for child in source.iterdir():
+            _copy(child, target / child.name)
+    elif source.exists():
+        source.copy(target, overwrite=True)
+
+
+def figures(trial: Trial) -> summary.Run:
+    """A finished trial's entry in `results.json`."""
+    steps, batch = trial.settings.steps, trial.settings.batch
+    if not trial.is_finished():
+        raise ValueError(f"{trial.path} has no evaluation at step {steps}. The suite needs held-out tasks.")
+    rows = [row for row in load_metrics(trial.path) if row["step"] <= steps]
+    trained = [row for row in rows if kind(row) == "train"]
+    sampled = itertools.accumulate((int(row.get("episodes", batch.tasks * batch.group)) for row in trained), initial=0)
+    held_out = [key for row in rows if kind(row) == "eval" for key in row]
+    rewards = [name for key in held_out if (name := key.partition("/")[2]).startswith("rewards/")]
+    keys = [prefix + name for prefix in ("", *summary.SPLITS) for name in dict.fromkeys([*scores(rows), *rewards])]
+    return {
+        "label": trial.label,
+        "seed": trial.settings.seed,
+        "keys": trial.keys,
+        "measure": measure_of(held_out),
+        "episodes": list(zip([0, *(row["step"] for row in trained)], sampled, strict=True)),
+        "tokens": int(sum(row.get("tokens/decode", 0) for row in rows)),
+        "curves": summary.curves(rows, keys),
+    }
