@@ -36,8 +36,8 @@ def check_gcloud() -> None:
         raise ValueError(f'gcloud needs its key in an ssh agent. Run: {make}eval "$(ssh-agent)" && ssh-add {KEY}')
 
 
-def check(train_flags: Sequence[str]) -> Path | None:
-    """Refuses, before anything is paid for, what the workers would refuse. Returns the config's file, if it is one."""
+def check(train_flags: Sequence[str]) -> str | None:
+    """Refuses, before anything is paid for, what the workers would refuse. Returns `--config`, if it names a file."""
     parser = argparse.ArgumentParser("TRAIN_FLAGS")
     parser.add_argument("--workdir", default="")
     flags, config = cli.parse(parser, train_flags)
@@ -46,10 +46,10 @@ def check(train_flags: Sequence[str]) -> Path | None:
             f"--workdir={flags.workdir!r} must be a gs:// URL, which all workers share and which outlives them."
         )
     to_settings(config)
-    return path if (path := Path(flags.config.partition(":")[0]).expanduser()).is_file() else None
+    return flags.config if Path(flags.config.partition(":")[0]).expanduser().is_file() else None
 
 
-def pack(archive: Path, config: Path | None) -> list[str]:
+def pack(archive: Path, config: str | None) -> list[str]:
     """Archives the code with a config file and its modules. Returns the flag that names that file on a worker."""
     root = Path(__file__).parent.parent
     if not (root / "setup.py").exists():
@@ -57,11 +57,14 @@ def pack(archive: Path, config: Path | None) -> list[str]:
     with tarfile.open(archive, "w:gz", dereference=True) as tar:
         for name in SHIPPED:
             tar.add(root / name, name, filter=lambda info: None if "__pycache__" in info.name else info)
-        if config:
-            folder = config.resolve().parent
-            for path in {folder / config.name, *_imported_from(folder)}:
-                tar.add(path, f"config/{path.relative_to(folder)}")
-    return [f"--config=config/{config.name}"] if config else []
+        if not config:
+            return []
+        name, colon, variant = config.partition(":")
+        file = Path(name).expanduser()
+        folder = file.resolve().parent
+        for path in {folder / file.name, *_imported_from(folder)}:
+            tar.add(path, f"config/{path.relative_to(folder)}")
+    return [f"--config=config/{file.name}{colon}{variant}"]
 
 
 def _imported_from(folder: Path) -> list[Path]:

@@ -42,7 +42,7 @@ def test_compare_puts_no_arms_of_different_configs_in_one_table(compared, tmp_pa
 
 @pytest.mark.slow
 def test_comments_and_another_process_are_no_change(compared, tmp_path):
-    edited(tmp_path, "def mine(group):\n", 'def mine(group):\n\n    # A note.\n')
+    edited(tmp_path, "def mine(group):\n", "def mine(group):\n\n    # A note.\n")
     (tmp_path / "again.py").write_text(
         "import sys\nfrom experiments.compare import compare\nfrom experiments.config import load_config\n"
         "config = load_config(sys.argv[1])\ncompare(config, {'mine': config.credit}, sys.argv[2], seeds=1)"

@@ -82,11 +82,13 @@ def slices(cloud):
 
 def test_a_run_gets_its_arguments_intact_outlives_ssh_and_is_torn_down(cloud, run, capfd):
     (config := cloud / "my config.py").write_text("from its_own_module import get_config")
-    (cloud / "its_own_module.py").write_text("from experiments.configs.smoke import get_config")
+    (cloud / "its_own_module.py").write_text(
+        "from experiments.configs import smoke\nget_config = lambda _: smoke.get_config()"
+    )
     job = 'cat config/its_own_module.py "config/my config.py" && test -f "set up" && sleep 0.3 && echo finished'
-    run(job, "--setup=touch 'set up'", train=[*TRAIN, f"--config={config}"])
+    run(job, "--setup=touch 'set up'", train=[*TRAIN, f"--config={config}:a"])
     *_, module, _, name, workdir, awkward, _, shipped, _ = (cloud / "arguments").read_text().split("\0")
-    assert (module, [name, workdir, awkward], shipped) == ("experiments.train", TRAIN, "--config=config/my config.py")
+    assert (module, [name, workdir, awkward], shipped) == ("experiments.train", TRAIN, "--config=config/my config.py:a")
     assert sorted((cloud / "starts").read_text().split()) == ["0", "1"] and slices(cloud) == 1
     out = capfd.readouterr().out
     assert [out.count(line) for line in ("worker 0 trains", "worker 1 trains", "finished")] == [1, 1, 2]
