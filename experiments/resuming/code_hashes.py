@@ -100,9 +100,9 @@ class _Walk:
 def _parts(value: Any) -> list[Any]:
     """What a value holds or names."""
     if isinstance(value, Mapping | ConfigDict):
-        return [part for pair in value.items() for part in pair]
+        return [type(value), *(part for pair in value.items() for part in pair)]
     if isinstance(value, list | tuple):
-        return list(value)
+        return [type(value), *value]
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, functools.partial):
@@ -113,8 +113,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.cell_contents]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if isinstance(value, property):
-        return [value.fget]
+    if isinstance(value, property | functools.cached_property):
+        return [value.fget if isinstance(value, property) else value.func]
     if inspect.isfunction(value):
         held = [value.__closure__, vars(value), value.__defaults__, value.__kwdefaults__]
         return [*held, value.__code__, *_named(value)] if _is_users(value) else held
@@ -122,7 +122,7 @@ def _parts(value: Any) -> list[Any]:
         return [_attributes(value), value.__bases__] if _is_users(value) else []
     if _is_users(value):
         return [type(value), _attributes(value)]
-    if callable(value) and hasattr(value, "__wrapped__"):  # Under jax.jit, functools.cache or staticmethod.
+    if hasattr(value, "__wrapped__"):  # Under jax.jit, functools.cache, staticmethod or classmethod.
         return [value.__wrapped__]
     if isinstance(value, types.SimpleNamespace) or type(value).__module__.partition(".")[0] in PACKAGES:
         return [{name: item for name, item in _attributes(value).items() if not name.startswith("_")}]

@@ -116,6 +116,20 @@ def test_a_cell_of_a_notebook_that_changes_what_a_function_reads_is_noticed(cell
     assert code_hashes(settings) != before
 
 
+@pytest.mark.parametrize(
+    ("base", "decorator"),
+    [("", "classmethod"), ("", "staticmethod"), ("", "property"), ("", "cached_property"), ("dict", "cache")],
+)
+def test_an_edit_to_any_kind_of_method_is_noticed(base, decorator):
+    def hashes(paid):
+        notebook = {"__name__": "notebook"}
+        exec("from functools import cache, cached_property", notebook)
+        exec(f"class Mine({base}):\n  @{decorator}\n  def pay(self): return {paid}\nmine = Mine()", notebook)
+        return code_hashes(Settings(suite=eval("lambda: mine", notebook)))
+
+    assert hashes(1) == hashes(1) != hashes(2)
+
+
 def test_odd_objects_do_not_stop_a_run(settings):
     odd = """
 class Odd:
