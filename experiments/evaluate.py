@@ -13,10 +13,10 @@ from experiments.config import to_settings
 from experiments.outputs.answers import answers_table
 from experiments.resuming.stored_config import to_json
 from rl.evaluation import evaluate
-from rl.reward_model.scorer import load_scorers
 from rl.run.alarms import Once
 from rl.run.workdir import Writer, locate, replace
 from rl.settings import Settings
+from rl.stages.pipeline import make_stages
 from rl.start import load_suite
 from sampling.episode import Episode
 from sampling.remote.sampler import Remote
@@ -67,7 +67,8 @@ def main() -> None:
         if settings.seats:
             raise ValueError("--base_url cannot play a game with `seats`. Call the server from a seat's function.")
         server = Remote(flags.base_url, flags.model, flags.key_env, settings.sampling, settings.template)
-        row, episodes = evaluate(settings, load_suite(settings), load_scorers(settings), step, server.play, Once())
+        suite = load_suite(settings)
+        row, episodes = evaluate(settings, suite, make_stages(settings, suite), step, server.play, Once())
     else:
         trainer, state = runs.load(config, flags.workdir)
         settings, step = trainer.settings, state.step

@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
-import math
 import os
 import zlib
 from collections.abc import Mapping, Sequence
@@ -33,6 +33,7 @@ from rl.run.weights import with_weights_of
 from rl.run.workdir import FORMAT, Writer, check_format, load_metrics, locate, replace
 from rl.settings import Settings
 from rl.state import Critic, free
+from rl.update.fit import Fit
 from rl.update.heads import ValueHead
 from rl.update.network import Network
 from rl.update.optimizer import make_optimizer
@@ -144,22 +145,24 @@ def _fit(settings: Settings, policy: Policy, data: fitting.Data, writer: Writer)
         if step > settings.steps:
             raise ValueError(f"steps={settings.steps}, but the run in {writer.path} is already at step {step}.")
         hosts.on_first(lambda: writer.rewind(step))
-        network = Network(policy.body, ValueHead(), model.params, policy.base)
+        fitted = Fit(Network(policy.body, ValueHead(), model.params, policy.base), model.optimizer)
         while step < settings.steps:
             step += 1
             batch = fitting.batch_of(settings, bundled, step)
-            done = fitting.fit_step(settings, optimizer, network, model.optimizer, data.kind, batch, step)
-            if not math.isfinite(done.grad_norm):
+            fitted = fitting.fit_step(settings, optimizer, fitted, data.kind, batch, step)
+            row = {"step": step, **fitted.metrics()}
+            if row.pop("nonfinite"):
                 raise FloatingPointError(f"The gradient of step {step} is not finite. Lower optimizer.learning_rate.")
-            network, model = done.network, Critic(done.network.params, done.state)
-            hosts.on_first(lambda: record({"step": step, "loss": done.loss, "grad_norm": done.grad_norm}))  # noqa: B023
+            hosts.on_first(functools.partial(record, row))
             stop = max(hosts.gather(lambda: max(signals, default=0)))
             every = settings.checkpoint.every
             if stop or step == settings.steps or (every and step % every == 0):
-                checkpoints.save_parts(step, critic_parts(model, "scorer"))
+                checkpoints.save_parts(
+                    step, critic_parts(Critic(fitted.network.params, fitted.optimizer_state), "scorer")
+                )
             if stop:
                 raise KeyboardInterrupt(stop)
-    return network
+    return fitted.network
 
 
 def _write_results(workdir: epath.Path, results: Mapping[str, Any]) -> None:

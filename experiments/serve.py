@@ -62,7 +62,7 @@ def complete_all(policy: Policy, format: Format | None, requests: Sequence[ChatR
 
     answers: dict[int, Completion | ApiError] = {}
     for how, places in itertools.groupby(sorted(range(len(requests)), key=distribution), distribution):
-        episodes, _ = play(policy, list(map(turn, places)), Distribution(*how))
+        episodes = play(policy, list(map(turn, places)), Distribution(*how))
         for episode in episodes:
             place = int(episode.task.id)
             answers[place] = _answer(requests[place], format, episode)

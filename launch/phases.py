@@ -14,8 +14,9 @@ from launch import hlo
 from models.chips import GIB
 from models.programs import Traces, compile_all
 from rl.critic import CRITIC_GIVEN
-from rl.learner import Learner
+from rl.policy import Policy
 from rl.settings import Settings
+from rl.trainer import make_learners
 from rl.update.body import Body
 from rl.update.heads import TokenHead, ValueHead
 from rl.update.losses import POLICY_GIVEN, cross_entropy, squared_error
@@ -24,6 +25,7 @@ from rl.update.optimizer import make_optimizer
 from rl.update.passes import layers_of
 from rl.update.scanned import Scanned
 from sampling.decoding.layout import Layout
+from sampling.settings import SHARED
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,19 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
 
     `scorers` are the bodies of the config's reward models.
     """
-    learner = Learner.of(settings, body)
-    state = learner.shapes
-    optimizer = per_chip(state["optimizer"])
+    learners = make_learners(settings, body)
+    shapes = Policy(None, None, body, body.params, None)  # type: ignore[arg-type]
+    players = {name: learner.shapes(shapes) for name, learner in learners.items()}
+    player = players.pop(SHARED)
+    optimizer = per_chip(player.optimizer)
     if settings.warmup.steps:  # It runs under AdamW, whatever the optimiser of RL.
         optimizer = max(optimizer, 2 * per_chip(body.params))
     always = {
-        "weights": per_chip((state["params"], state["base"])),
+        "weights": per_chip((body.params, body.base)),
         "adam": optimizer,
-        "reference": per_chip(state["reference"]),
-        "critic": per_chip(state["critic"]),
-        "seats": per_chip(state["players"]),
+        "reference": per_chip(player.reference),
+        "critic": per_chip(player.critic),
+        "seats": per_chip(players),
         "reward_models": per_chip([abstract_network(scorer, ValueHead()).params for scorer in scorers]),
     }
     # The policy's gradient is gone before the critic's is made.
@@ -63,11 +67,11 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
     if body.model.backend.scan:  # The layers' gradient leaves its stack before the optimiser steps.
         learning = learning | {"stacked_gradients": per_chip([body.params[name] for name in body.model.layer_names])}
     # With LoRA the sampler's copy is made from merged weights, which are as large as the base.
-    copies = 1 + len(state["players"])
+    copies = 1 + len(players)
     copied = always | {"merged": copies * per_chip(body.base), "sampler_weights": copies * per_chip(layout.weights())}
     sampling = copied | {"cache": per_chip(layout.pool())}
 
-    (update, steps), sampler = _update_programs(learner, body), layout.trace()
+    (update, steps), sampler = _update_programs(learners[SHARED], body), layout.trace()
 
     def take(*prefixes: str) -> dict[str, jax.stages.Traced]:
         return {name: sampler.pop(name) for name in list(sampler) if name.startswith(prefixes)}
@@ -104,7 +108,7 @@ def _scoring(always: dict[str, int], scorers: Sequence[Body]) -> Phase:
     return Phase(always | {"scorer_keys": keys}, programs)
 
 
-def _update_programs(learner: Learner, body: Body) -> tuple[Traces, Traces]:
+def _update_programs(learner: Any, body: Body) -> tuple[Traces, Traces]:
     """The programs of the passes, and those of the optimisers."""
 
     def of(role: str, programs: Traces) -> Traces:

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from models.sharding import abstract, shardings
+from models.sharding import shardings
+from models.stopwatch import timing
 
 Traces = dict[str, jax.stages.Traced]
 Programs = Mapping[str, jax.stages.Compiled]
@@ -59,13 +59,8 @@ def trace_zeros(shapes: Any) -> jax.stages.Traced:
     return trace(zeros, (), shapes)
 
 
-def trace_squares(shapes: Any) -> jax.stages.Traced:
-    """The program that gives the sum of the squares of some arrays, on every device."""
-    everywhere = abstract(jax.tree.leaves(shapes)[0].sharding.mesh, (), jnp.float32)
-    return trace(functools.partial(optax.tree.norm, squared=True), (shapes,), everywhere)
-
-
 @functools.lru_cache(maxsize=64)
+@timing("compile")
 def compiled(trace_all: Callable[..., Traces], *arguments: Hashable) -> Programs:
     """The programs of `trace_all(*arguments)`. Equal arguments share them, across runs too."""
     return compile_all(trace_all(*arguments))

@@ -1,52 +1,46 @@
-"""Where the time goes."""
+"""Where the time goes. Code that spends says so, and only a caller that is `measuring` hears it."""
 
 import contextlib
+import contextvars
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 
-from models.programs import Programs, Traces, compiled
-
 Spent = dict[str, float]
-"""The seconds (`time/...`) and the tokens (`tokens/...`) that a call took. Functions return it with their result."""
+"""Seconds (`time/...`) and counts (`tokens/...`), by name."""
+
+_SPENT = contextvars.ContextVar[Spent]("spent")
 
 
-class Stopwatch(defaultdict):
-    """Gathers what one call spends."""
-
-    def __init__(self) -> None:
-        super().__init__(float)
-
-    def add(self, spent: Mapping[str, float]) -> None:
-        """Counts what an inner call spent."""
-        for name, amount in spent.items():
-            self[name] += amount
-
-    @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        """Adds a block's duration to `time/NAME`, and labels it in a profiler trace."""
-        started = time.perf_counter()
-        try:
-            with jax.profiler.TraceAnnotation(name):
-                yield
-        finally:
-            self[f"time/{name}"] += time.perf_counter() - started
-
-    def programs(self, trace_all: Callable[..., Traces], *arguments: Hashable) -> Programs:
-        """`models.programs.compiled`, which adds to `time/compile` only if it does compile."""
-        misses, clock = compiled.cache_info().misses, Stopwatch()
-        with clock.timing("compile"):
-            programs = compiled(trace_all, *arguments)
-        if compiled.cache_info().misses > misses:
-            self.add(clock)
-        return programs
+@contextlib.contextmanager
+def measuring(whole: str | None = None) -> Iterator[Spent]:
+    """Gathers what a block spends on this thread, and its duration as `time/WHOLE`. An outer one hears nothing."""
+    spent, started = defaultdict[str, float](float), time.perf_counter()
+    outer = _SPENT.set(spent)
+    try:
+        yield spent
+    finally:
+        _SPENT.reset(outer)
+    if whole:
+        spent[f"time/{whole}"] = time.perf_counter() - started
 
 
-def added(*parts: Mapping[str, float]) -> Spent:
-    """What several calls spent together."""
-    total = Stopwatch()
-    for spent in parts:
-        total.add(spent)
-    return dict(total)
+def count(name: str, amount: float) -> None:
+    """Adds to what is being measured."""
+    spent = _SPENT.get({})
+    spent[name] = spent.get(name, 0.0) + amount
+
+
+@contextlib.contextmanager
+def timing(name: str) -> Iterator[None]:
+    """Counts a block or a function as `time/NAME`, less any compiling within it, and labels it for the profiler."""
+
+    def clock() -> float:
+        return time.perf_counter() - _SPENT.get({}).get("time/compile", 0.0)
+
+    started = clock()
+    with jax.profiler.TraceAnnotation(name):
+        yield
+    count(f"time/{name}", clock() - started)

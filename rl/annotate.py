@@ -45,7 +45,7 @@ def answer_logp(policy: Policy, episodes: Sequence[Episode], template: str = "<a
         }
     distinct = list(dict.fromkeys(question for turns in asked.values() for question in turns.values()))
     scored = [Scored(np.array(tokens), np.arange(len(tokens) - size, len(tokens))) for tokens, size in distinct]
-    flat, _ = passes.results(policy.network, scored)
+    flat = passes.results(policy.network, scored)
     parts = split(flat, [size for _, size in distinct])
     means = {question: part.mean() for question, part in zip(distinct, parts, strict=True)}
 
@@ -98,7 +98,7 @@ class teacher:
             self._loaded.clear()
             self._loaded[policy.body] = self._load(policy)
         body, params = self._loaded[policy.body]
-        flat, _ = passes.results(Network(body, policy.network.head, params, None), policy_sequences(episodes))
+        flat = passes.results(Network(body, policy.network.head, params, None), policy_sequences(episodes))
         return [
             episode.annotated("token_reward", "token", logp - episode.policy_tokens("logp"))
             for episode, logp in zip(episodes, split(flat, token_counts(episodes)), strict=True)

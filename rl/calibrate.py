@@ -31,7 +31,7 @@ def calibrate(policy: Policy, suite: Suite, low: float, high: float, samples: in
             for group in range(start, min(start + CHUNK, len(suite.train)))
             for sample in range(samples)
         ]
-        episodes, _ = play(policy, requests)
+        episodes = play(policy, requests)
         measured = with_success([episode for episode in episodes if episode.fault != "world"], suite.metric)
         check_measured(measured, suite.metric)
         for group in by_group(episode for episode in measured if success_of(episode) is not None):

@@ -9,21 +9,72 @@ import jax.numpy as jnp
 import numpy as np
 
 from models.sharding import shardings
-from models.stopwatch import Spent, Stopwatch
+from rl.credit.presets import resolve
+from rl.credit.values import is_plain_gae
+from rl.groups import Assign, largest_shape, target_assigner
+from rl.learner import PolicyGradient
 from rl.policy import Policy
 from rl.run.metrics import Metrics
 from rl.settings import Settings
-from rl.state import Critic
-from rl.update import passes
-from rl.update.fit import descend, minibatches, policy_sequences, split, step_metrics
+from rl.state import Critic, Player, State
+from rl.update import passes, schedule
+from rl.update.body import Body
+from rl.update.fit import Batch, Fit, fit, minibatches, policy_sequences, split
 from rl.update.heads import ValueHead
 from rl.update.losses import squared_error
 from rl.update.network import Network, abstract_network
-from rl.update.optimizer import Optimizer
+from rl.update.optimizer import Optimizer, make_optimizer
 from rl.update.packing import Scored
+from rl.update.policy import measure_policy
 from sampling.episode import Episode
 
 CRITIC_GIVEN = ("target", "weight")
+
+
+class WithCritic(PolicyGradient):
+    """A learner whose players have critics. Their policies wait for `critic.warmup_steps`."""
+
+    def __init__(self, settings: Settings, body: Body) -> None:
+        super().__init__(settings, body, first=settings.critic.warmup_steps)
+        self.critic_optimizer = make_optimizer(body, ValueHead(), settings.optimizer, settings.critic.transform)
+        shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
+        self._targets = target_assigner(settings.credit, shape)
+
+    def start(self, policy: Policy) -> Player:
+        return super().start(policy).replace(critic=start_critic(policy, self.critic_optimizer))
+
+    def shapes(self, policy: Policy) -> Player:
+        critic = Critic(abstract_network(policy.body, ValueHead()).params, self.critic_optimizer.shapes)
+        return super().shapes(policy).replace(critic=critic)
+
+    def learn(self, state: State, player: Player, episodes: Sequence[Episode]) -> tuple[Player, Metrics]:
+        if state.step < self.first:
+            metrics = measure_policy(self.loss, player, episodes, state.step)
+        else:
+            player, metrics = super().learn(state, player, episodes)
+        critic, own = self._fit_critic(state.step, player, [e for e in episodes if e.valid and not e.probe])
+        metrics["nonfinite"] = max(metrics["nonfinite"], own.pop("nonfinite"))
+        return player.replace(critic=critic), metrics | {f"critic/{name}": value for name, value in own.items()}
+
+    def _fit_critic(self, step: int, player: Player, episodes: Sequence[Episode]) -> tuple[Critic, Metrics]:
+        """`critic.updates` rounds over valid episodes that have their values."""
+        assert player.critic is not None
+        settings, options, level = self.settings, self.settings.critic, str(self.settings.critic.level)
+        targets = {e: own[_valued(e, level)] for e, own in zip(episodes, self._targets(episodes), strict=True)}
+
+        def batch(own: Sequence[Episode]) -> Batch:
+            target = np.concatenate([targets[episode] for episode in own])
+            return Batch(_sequences(own, level), {"target": target, "weight": np.full(len(target), 1 / len(target))})
+
+        batches = list(map(batch, minibatches(episodes, settings.optimizer.minibatches))) * options.updates
+        peak = settings.optimizer.learning_rate if options.learning_rate is None else options.learning_rate
+        rate = schedule.rate(settings, step, options.transform, peak)
+        before = Fit(_network(player), player.critic.optimizer)
+        fitted = fit(before, self.critic_optimizer, squared_error, batches, rate)
+
+        values = [e.annotations["value" if level == "turn" else "token_value"]["values"] for e in episodes]
+        explained = {"explained_variance": explained_variance(values, list(targets.values()))}
+        return Critic(fitted.network.params, fitted.optimizer_state), fitted.metrics() | explained
 
 
 def start_critic(policy: Policy, optimizer: Optimizer) -> Critic:
@@ -35,12 +86,10 @@ def start_critic(policy: Policy, optimizer: Optimizer) -> Critic:
     return Critic(params, optimizer.start(params))
 
 
-def with_critic_values(
-    critic: Critic, policy: Policy, level: str, episodes: Sequence[Episode]
-) -> tuple[list[Episode], Spent]:
+def with_values(level: str, player: Player, episodes: Sequence[Episode]) -> list[Episode]:
     """Annotates each valid episode with the `value` before each turn, and at token level each `token_value`."""
     valid = [episode for episode in episodes if episode.valid]
-    flat, spent = passes.results(_network(critic, policy), _sequences(valid, level))
+    flat = passes.results(_network(player), _sequences(valid, level))
     values = dict(zip(valid, split(flat, [_valued(episode, level).sum() for episode in valid]), strict=True))
 
     def annotated(episode: Episode) -> Episode:
@@ -49,40 +98,7 @@ def with_critic_values(
         by_turn = values[episode][_valued(episode, "turn")]
         return episode.annotated("value", "turn", by_turn).annotated("token_value", "token", values[episode])
 
-    return [annotated(episode) if episode in values else episode for episode in episodes], spent
-
-
-def update_critic(
-    settings: Settings,
-    optimizer: Optimizer,
-    critic: Critic,
-    policy: Policy,
-    episodes: Sequence[Episode],
-    targets: Sequence[np.ndarray],
-    rate: float,
-) -> tuple[Critic, Metrics, Spent]:
-    """`critic.updates` rounds over valid episodes that have their values, and a target for each policy token."""
-    level = str(settings.critic.level)
-    wanted = [target[_valued(episode, level)] for episode, target in zip(episodes, targets, strict=True)]
-    network, moments, spent = _network(critic, policy), critic.optimizer, Stopwatch()
-    losses: list[float] = []
-    norms: list[float] = []
-    for places in minibatches(episodes, settings.optimizer.minibatches) * settings.critic.updates:
-        sequences = _sequences([episodes[place] for place in places], level)
-        target = np.concatenate([wanted[place] for place in places])
-        given = {"target": target, "weight": np.full(len(target), 1 / len(target))}
-        step = descend(
-            network, optimizer, moments, sequences, squared_error, given, rate=rate, clip=settings.optimizer.clip
-        )
-        network, moments = step.network, step.state
-        losses.append(step.loss)
-        norms.append(step.grad_norm)
-        spent.add(step.spent)
-
-    name = "value" if level == "turn" else "token_value"
-    before = [episode.annotations[name]["values"] for episode in episodes]
-    metrics = step_metrics(losses, norms) | {"explained_variance": explained_variance(before, wanted)}
-    return Critic(network.params, moments), metrics, dict(spent)
+    return [annotated(episode) if episode in values else episode for episode in episodes]
 
 
 def explained_variance(values: Sequence[Sequence[float]], targets: Sequence[np.ndarray]) -> float:
@@ -91,6 +107,14 @@ def explained_variance(values: Sequence[Sequence[float]], targets: Sequence[np.n
     if not len(target) or target.std() <= 1e-6 * np.abs(target).max():
         return math.nan
     return float(1 - np.var(target - value) / np.var(target))
+
+
+def whitening(settings: Settings, assign: Assign) -> Assign:
+    """`assign`, with its advantages `whitened` if they rest on a critic's values."""
+    credit = resolve(settings.credit)
+    if not (settings.critic.level and settings.critic.whiten and credit.target):
+        return assign
+    return lambda episodes: whitened(episodes, assign(episodes), centred=is_plain_gae(credit))
 
 
 def whitened(episodes: Sequence[Episode], advantages: Sequence[np.ndarray], centred: bool = True) -> list[np.ndarray]:
@@ -104,9 +128,10 @@ def whitened(episodes: Sequence[Episode], advantages: Sequence[np.ndarray], cent
     return [(advantage - mean) / spread if episode in credited else advantage for episode, advantage in pairs]
 
 
-def _network(critic: Critic, policy: Policy) -> Network:
+def _network(player: Player) -> Network:
     """With LoRA, the critic has adapters of its own on the policy's base."""
-    return Network(policy.body, ValueHead(), critic.params, policy.base)
+    assert player.critic is not None
+    return Network(player.policy.body, ValueHead(), player.critic.params, player.policy.base)
 
 
 def _valued(episode: Episode, level: str) -> np.ndarray:

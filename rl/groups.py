@@ -18,6 +18,8 @@ Shape = tuple[int, int, int]
 """(G, K, T)."""
 Assign = Callable[[Sequence[Episode]], list[np.ndarray]]
 """Gives a number to each policy token of each episode of a batch."""
+FEW_TOKENS = 1024
+"""Under limits that allow more, groups are padded to a power of two, so that a credit is compiled for few shapes."""
 
 
 def largest_shape(group: int, forks: Forks, limits: Sampling) -> Shape:
@@ -129,7 +131,7 @@ def _tight_shape(groups: Sequence[Sequence[Episode]]) -> Shape:
 
 
 def assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
-    """`advantages` under one credit, compiled once for groups of one shape."""
+    """`advantages` under one credit, for groups that fit a `shape`."""
     resolved = resolve(credit)
     compiled = _compiled_preset(credit) if isinstance(credit, str) else _compiled(resolved)
     return _by_token(compiled, shape, resolved.least_valid)
@@ -155,7 +157,8 @@ def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid
 
     def assign(episodes: Sequence[Episode]) -> list[np.ndarray]:
         found = {episode: np.zeros(len(episode.policy_tokens("turn")), np.float32) for episode in episodes}
-        padding = shape or _tight_shape(by_group(episodes))
+        tight = _tight_shape(by_group(episodes))
+        padding = (*shape[:2], min(shape[2], max(FEW_TOKENS, 1 << tight[2].bit_length()))) if shape else tight
         for group in credited_groups(episodes, least_valid):
             padded = to_group(group, padding)
             try:

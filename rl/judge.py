@@ -78,7 +78,7 @@ class local_judge:
         task = Task("question", f"{question} Answer yes or no.")
         verdicts = enumerate([*self._yes, *self._no])
         requests = [Request(ToolEnv, task, sample=sample, script=[[token]]) for sample, token in verdicts]
-        episodes, _ = self._sampler.sample(self._params, requests)
+        episodes = self._sampler.sample(self._params, requests)
         if any(episode.end == "prompt" for episode in episodes):
             raise self._too_long()
         if not all(episode.valid for episode in episodes):

@@ -16,13 +16,13 @@ from models.architecture import read_architecture
 from models.backend import backend_of
 from models.huggingface import ModelFiles, load_params, open_files, scratch_files
 from models.sharding import make_mesh, shardings
-from models.stopwatch import Spent
+from models.stopwatch import count, measuring
 from models.transformer import Params, Transformer
 from rl.defaults import compute_type, make_packer, within_positions
 from rl.kernels import checked_body, checked_layout
 from rl.run import hosts
 from rl.settings import SCRATCH, Model, Settings
-from rl.stages.failures import with_blame
+from rl.stages.failures import with_failures_last
 from rl.update import passes
 from rl.update.body import Body
 from rl.update.fit import policy_sequences, split, token_counts
@@ -74,13 +74,17 @@ class Policy:
             for group, task in enumerate(tasks)
             for sample in range(samples)
         ]
-        episodes, _ = play(self, requests, Distribution(0.0) if greedy else None, others=others)
-        return with_blame(episodes)
+        episodes = play(self, requests, Distribution(0.0) if greedy else None, others=others)
+        return with_failures_last(episodes)
 
     def logp(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
         """The log-probs of each episode's policy tokens under these weights, at the sampling temperature."""
-        flat, _ = passes.results(self.network, policy_sequences(episodes))
+        flat = passes.results(self.network, policy_sequences(episodes))
         return split(flat, token_counts(episodes))
+
+    def copy(self) -> "Policy":
+        """One whose `params` an update of this one leaves alone."""
+        return dataclasses.replace(self, params=jax.tree.map(jnp.copy, self.params))
 
     def weights(self) -> Params:
         """The model's weights, with any adapters merged in."""
@@ -161,20 +165,23 @@ def play(
     requests: Sequence[Request],
     how: Distribution | None = None,
     interrupted: Callable[[], bool] = bool,
-    score: Callable[[list[Episode]], list[Episode]] = list,
     others: Mapping[str, Policy] | None = None,
-) -> tuple[list[Episode], Spent]:
-    """Each host samples and scores its share of the groups, and all hosts get all the episodes, in order."""
-
-    def own_share() -> tuple[list[Episode], Spent]:
-        episodes, spent = policy.sampler.sample(policy.weights(), requests, how, interrupted, weights_of(others or {}))
-        return score(episodes), spent
-
-    return shared(own_share)
+) -> list[Episode]:
+    """Each host samples its share of the groups, and all hosts get all the episodes, in order."""
+    return pooled(lambda: policy.sampler.sample(policy.weights(), requests, how, interrupted, weights_of(others or {})))
 
 
-def shared(own_share: Callable[[], tuple[list[Episode], Spent]]) -> tuple[list[Episode], Spent]:
-    """Every host's episodes in order of group, and what they spent."""
-    shares = hosts.gather(own_share)
-    episodes = [episode for share, _ in shares for episode in share]
-    return sorted(episodes, key=lambda episode: episode.group), hosts.total([spent for _, spent in shares])
+def pooled(sample: Callable[[], list[Episode]]) -> list[Episode]:
+    """What every host samples, in order of group. Hosts wait for each other, so only the longest time counts."""
+
+    def measured() -> tuple[list[Episode], dict[str, float]]:
+        with measuring() as spent:
+            return sample(), spent
+
+    shares, spending = zip(*hosts.gather(measured), strict=True)
+    for name in sorted({name for spent in spending for name in spent}):
+        amounts = [spent.get(name, 0.0) for spent in spending]
+        count(name, max(amounts) if name.startswith("time/") else sum(amounts))
+    episodes = [episode for share in shares for episode in share]
+    count("episodes", len({(episode.group, episode.sample, episode.branch) for episode in episodes}))
+    return sorted(episodes, key=lambda episode: episode.group)

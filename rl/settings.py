@@ -230,6 +230,7 @@ class Settings:
     seed: int = 0
     steps: int = 100
     credit: str | Callable = "reward_to_go"
+    stages: tuple[Callable, ...] = ()
     annotate: tuple[Callable, ...] = ()
     group_rewards: Mapping[str, Callable] = field(default_factory=dict)
     reward_models: Mapping[str, str | os.PathLike | RewardModel] = field(default_factory=dict)
@@ -288,7 +289,5 @@ class Settings:
             raise ValueError("One of `seats` must be 'policy'. For two separate models, set the other to 'own'.")
         if self.seats and (self.forks.tree > 1 or self.forks.values):
             raise ValueError("A game cannot fork, so `seats` rules out forks.*. Take values from a critic.")
-        if self.seats and self.reward_models:
-            raise ValueError("A reward model cannot read a seat's view, so `seats` rules out reward_models.")
         if self.snapshot_every and not self.seats_played_by("frozen"):
             raise ValueError(f"snapshot_every={self.snapshot_every} needs a seat in `seats` that is 'frozen'.")

@@ -14,16 +14,15 @@ from rl.credit.group import MissingAnnotation
 from rl.credit.presets import resolve
 from rl.credit.turns import by_siblings
 from rl.defaults import within_positions
-from rl.learner import Learner
 from rl.policy import Policy, load_policy
-from rl.reward_model.scorer import load_scorers
 from rl.run.weights import with_weights_of
 from rl.run.workdir import load_config
 from rl.settings import Settings
 from rl.state import State
 from rl.trainer import Trainer
+from rl.update.heads import ValueHead
 from rl.update.losses import check_loss
-from rl.update.optimizer import Transformed
+from rl.update.optimizer import make_optimizer
 from rl.update.schedule import check_schedule
 from sampling.playing.game_runner import first_rollout
 from sampling.settings import Request
@@ -48,12 +47,11 @@ def start(settings: Settings, interrupted: Callable[[], bool] = bool, resuming: 
         policy = with_weights_of(policy, settings.model)
         if "own" in load_config(settings.model.init).get("seats", {}).values():
             _log.warning("Every seat starts from the policy of model.init, and not from that run's own seats.")
-    stops = _opening_stops(settings, suite, policy)
-    learner = Learner.of(settings, policy.body)
-    for key, optimizer in (("optimizer", learner.optimizer), ("critic", learner.critic_optimizer)):
-        if isinstance(optimizer, Transformed):
-            _check_descends(key, optimizer)
-    return Trainer(settings, suite, learner, interrupted, load_scorers(settings), stops), learner.start(policy)
+    for key, head in (("optimizer", policy.network.head), ("critic", ValueHead())):
+        if transform := getattr(settings, key).transform:
+            make_optimizer(policy.body, head, settings.optimizer, transform).check_descends(f"{key}.transform")
+    trainer = Trainer(settings, suite, policy.body, interrupted, _opening_stops(settings, suite, policy))
+    return trainer, trainer.start(policy)
 
 
 def load_suite(settings: Settings) -> Suite:
@@ -116,20 +114,8 @@ def _check_annotations(settings: Settings) -> None:
     try:
         jax.eval_shape(credit, Group(blank.astype(int), {}, {}, annotations=annotations))
     except Exception as error:
-        if isinstance(error, MissingAnnotation) and not settings.annotate:
+        if isinstance(error, MissingAnnotation) and not (settings.annotate or settings.stages):
             raise
-
-
-def _check_descends(key: str, optimizer: Transformed) -> None:
-    try:
-        climbing = optimizer.climbing()
-    except TypeError as error:
-        raise ValueError(f"{key}.transform is given only the gradient, its state and the weights: {error}.") from None
-    if climbing:
-        raise ValueError(
-            f"{key}.transform would climb the loss in {climbing[0]}. Its updates are added to the weights, so it must "
-            "include the rate and the sign, as optax.adam(1e-5) does. To freeze weights, use optax.freeze."
-        )
 
 
 def _opening_stops(settings: Settings, suite: Suite, policy: Policy) -> set[str]:

@@ -14,10 +14,12 @@ from envs.protocol import Call, End, Outcome, Reply, Rewards, Step, Task, Transc
 from envs.runtime.user_code import LONGEST, printable
 from sampling.settings import Request
 
-BLAME = "policy_fault"
+POLICY_FAULT = "policy_fault"
 """The outcome reward that ranks an episode last in its group, after the policy has made it fail."""
 LARGEST_REWARD = 1e12
 """Credit and the gradient square their numbers in float32, where much larger ones overflow."""
+_ONLY_IF_SET = "seat", "fault", "heard"
+"""Fields that few episodes have, and that are not stored where they are None."""
 
 
 class Source(enum.IntEnum):
@@ -56,10 +58,16 @@ class Segment:
 
 @dataclass(frozen=True)
 class ScoredTurn(Turn):
-    """A turn with its rewards. Turns that faced the same situation have the same `state`."""
+    """A turn with its rewards.
+
+    Attributes:
+        state: Turns that faced the same situation have the same one.
+        heard: In a game, what its seat was told just before it, without any system message.
+    """
 
     rewards: Rewards = dataclasses.field(default_factory=dict)
     state: str = ""
+    heard: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +105,7 @@ class Episode:
     @property
     def valid(self) -> bool:
         """Whether the episode counts: every reward was scored, or it has been ranked last for the policy's fault."""
-        is_ranked = self.fault == "policy" and BLAME in self.rewards
+        is_ranked = self.fault == "policy" and POLICY_FAULT in self.rewards
         return (self.error is None or is_ranked) and bool(np.isfinite(self.reward()))
 
     @property
@@ -145,7 +153,7 @@ class Episode:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, which `from_json` reads back exactly."""
-        return {name: value for name, value in _plain(self).items() if name not in ("seat", "fault") or value}
+        return _plain(self)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Episode":
@@ -211,7 +219,8 @@ def with_cause(episode: Episode) -> Episode:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        value = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.metadata.get("stored", True)}
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.metadata.get("stored", True)}
+        value = {name: item for name, item in fields.items() if item is not None or name not in _ONLY_IF_SET}
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from models.stopwatch import Spent
+from models.programs import compiled
 from models.transformer import Params
 from sampling.chat.tokens import Chat
 from sampling.decoding.distribution import Distribution
+from sampling.decoding.host_memory import release_memory
 from sampling.decoding.layout import Layout
+from sampling.decoding.lockstep import Goal, Lockstep
+from sampling.decoding.replica import Replica
+from sampling.decoding.scheduler import Scheduler
 from sampling.decoding.stops import stop_table
 from sampling.episode import Episode
-from sampling.flight import Flight
+from sampling.playing.game_runner import first_rollout
 from sampling.settings import SHARED, Request, Sampling
 
 
@@ -37,16 +42,16 @@ class Sampler:
         how: Distribution | None = None,
         interrupted: Callable[[], bool] = bool,
         others: Mapping[str, Params] | None = None,
-    ) -> tuple[list[Episode], Spent]:
+    ) -> list[Episode]:
         """This host's share of the episodes and their forks, in order of group, seat, sample and branch.
 
         `others` are the weights of seats that have their own. Every host of the mesh must call this together, with the
         same requests.
         """
-        with contextlib.closing(Flight(self, interrupted)) as flight:
-            flight.add(requests)
-            _, spent = flight.advance({SHARED: params, **(others or {})}, how)
-            return flight.take({request.group for request in requests}), spent
+        with contextlib.closing(InFlight(self, interrupted)) as in_flight:
+            in_flight.add(requests)
+            in_flight.advance({SHARED: params, **(others or {})}, how)
+            return in_flight.take({request.group for request in requests})
 
     @functools.cached_property
     def stop_table_on(self) -> Callable[[Any, frozenset[str] | None], jax.Array]:
@@ -60,3 +65,62 @@ class Sampler:
             return jax.device_put(table[None], device)
 
         return build
+
+
+class InFlight:
+    """One host's unfinished episodes. They can outlive a set of weights, and their environments work on in between.
+
+    A replica takes whole groups, and the host of its first device plays them. All hosts make the same calls.
+    """
+
+    def __init__(self, sampler: Sampler, interrupted: Callable[[], bool]) -> None:
+        self._sampler, mesh = sampler, sampler.layout.model.mesh
+        firsts = mesh.devices[:, 0, 0]
+        self._replicas = {first.id: Replica(sampler.layout) for first in firsts if first in mesh.local_devices}
+        self._homes = itertools.cycle(first.id for first in firsts)
+        self._scheduler = Scheduler(list(self._replicas.values()), sampler.settings, interrupted)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queues some new groups."""
+        homes = {group: next(self._homes) for group in sorted({request.group for request in requests})}
+        for request in requests:
+            if replica := self._replicas.get(homes[request.group]):
+                replica.waiting.append(first_rollout(request, self._sampler.chat, self._sampler.settings))
+
+    def advance(
+        self,
+        players: Mapping[str, Params],
+        how: Distribution | None = None,
+        goal: Goal | None = None,
+        version: int | None = None,
+    ) -> set[int]:
+        """Samples with each player's weights until all is finished or a goal is met. Returns its complete groups.
+
+        The cache begins empty, so no keys of other weights are read. New tokens are marked with any `version`.
+        """
+        sampler, layout = self._sampler, self._sampler.layout
+        how = how or Distribution(sampler.settings.temperature)
+        how = Distribution(float(how.temperature), int(how.top_k), float(how.top_p))
+        programs = compiled(Layout.trace, layout)
+        for replica in self._replicas.values():
+            replica.begin(version)
+        release_memory()
+        try:
+            weights = {player: layout.load(programs, params) for player, params in players.items()}
+            lockstep = Lockstep(layout, programs, weights, self._replicas, self._scheduler, sampler.stop_table_on)
+            complete = lockstep.run(how, goal or Goal())
+            del lockstep, weights
+        finally:
+            release_memory()
+        return complete
+
+    def take(self, groups: Collection[int]) -> list[Episode]:
+        """Removes this host's episodes of some complete groups, in order of group, seat, sample and branch."""
+        finished = self._scheduler.finished
+        taken = [episode for episode in finished if episode.group in groups]
+        finished[:] = [episode for episode in finished if episode.group not in groups]
+        return sorted(taken, key=lambda episode: (episode.group, episode.seat or "", episode.sample, episode.branch))
+
+    def close(self) -> None:
+        """Closes the environments of the unfinished episodes."""
+        self._scheduler.close()

@@ -27,12 +27,11 @@ INTERNAL = {"Episode.from_json", "Episode.to_json", "Policy.sampler", "Policy.bo
 INTERNAL |= {
     "Forks.leaves",
     "ServerJudge.scores",
-    "State.optimizer",
     "Episode.paid",
     "Credit.least_valid",
     *("Step.next_prompt", "Step.ending", "Prompt.unguided", "Episode.failed"),
 }
-INTERNAL |= {"Policy.network", "State.tree_flatten_with_keys", "State.tree_unflatten"}
+INTERNAL |= {"Policy.network", "Policy.copy", "Trainer.start"}
 
 
 def modules():

@@ -111,7 +111,7 @@ def turns(size: int, folder: Path) -> Figures:
     for _ in range(2):  # The first round compiles.
         scripts = [[encode(f"<search>{_text(random, 1)}</search>") for _ in range(size)] for _ in range(8)]
         with _timed(figures, "sample"):
-            batch, _ = play(state.policy, [Request(suite.env, task, 0, n, script=s) for n, s in enumerate(scripts)])
+            batch = play(state.policy, [Request(suite.env, task, 0, n, script=s) for n, s in enumerate(scripts)])
         if {len(episode.turns) for episode in batch} != {size}:
             raise ValueError("The episodes ended early.")
         with _timed(figures, "credit"):

@@ -12,7 +12,6 @@ import numpy as np
 
 from envs.protocol import Clip, Prompt, Reply, Step, Suite, Task
 from experiments.benchmark.workloads import Noise, NoiseEnv, Workload
-from rl.learner import Learner
 from rl.policy import load_policy
 from rl.settings import Batch, Settings
 from rl.state import State
@@ -50,18 +49,19 @@ def measure_stragglers(workload: Workload, settings: Settings, staleness: int) -
     )
     settings = dataclasses.replace(settings, sampling=sampling, batch=Batch(tasks=workload.tasks, group=workload.group))
     policy = load_policy(settings)
-    noise, learner = Noise(policy.sampler.chat, workload), Learner.of(settings, policy.body)
+    noise = Noise(policy.sampler.chat, workload)
     tasks = [Task(str(index), noise.text(noise.question)) for index in range(STEPS * workload.tasks)]
 
-    def run(state: State, steps: int, calls: Mapping[str, Iterator[int]] | None) -> tuple[State, list[dict]]:
+    def run(state: State | None, steps: int, calls: Mapping[str, Iterator[int]] | None) -> tuple[State, list[dict]]:
         suite, rows = Suite(tasks, (), partial(Straggler, noise, calls)), []
-        with contextlib.closing(Trainer(dataclasses.replace(settings, steps=steps), suite, learner)) as trainer:
+        with contextlib.closing(Trainer(dataclasses.replace(settings, steps=steps), suite, policy.body)) as trainer:
+            state = state or trainer.start(policy)
             for _ in range(steps):
                 state, row, _ = trainer.step(state)
                 rows.append(row)
         return dataclasses.replace(state, step=0), rows
 
-    state, (first,) = run(learner.start(policy), 1, None)
+    state, (first,) = run(None, 1, None)
     started = time.perf_counter()
     _, rows = run(state, STEPS, {task.id: itertools.count() for task in tasks})
     seconds = time.perf_counter() - started

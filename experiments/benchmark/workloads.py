@@ -11,17 +11,18 @@ from random import Random
 import jax
 import numpy as np
 
+from envs import Suite
 from envs.protocol import Clip, End, Env, Outcome, Prompt, Reply, Step, Task
 from models.backend import backend_of
-from models.stopwatch import added
-from rl.groups import assigner, largest_shape
-from rl.learner import Learner
+from models.stopwatch import measuring
+from rl import step
 from rl.policy import Policy, load_policy, play
 from rl.settings import SCRATCH, Packing, Settings
+from rl.trainer import Trainer
 from sampling.chat.tokens import Chat
 from sampling.decoding.host_memory import peak_bytes
 from sampling.episode import Episode
-from sampling.settings import Forks, Request, Sampling
+from sampling.settings import Request, Sampling
 
 
 @dataclass(frozen=True)
@@ -155,9 +156,9 @@ def steps(
     short_first: bool = False,
 ) -> Iterator[dict[str, float]]:
     """The figures of one step after another."""
-    chat, learner = policy.sampler.chat, Learner.of(settings, policy.body)
-    noise, state = Noise(chat, workload), learner.start(policy)
-    assign = assigner(settings.credit, largest_shape(workload.group, Forks(), settings.sampling))
+    noise = Noise(policy.sampler.chat, workload)
+    trainer = Trainer(settings, Suite((), (), partial(NoiseEnv, noise, 0)), policy.body)
+    state = trainer.start(policy)
 
     def sample(repeat: int, latency: float = 0) -> tuple[list[Episode], dict[str, float]]:
         tasks = [Task(str(index), noise.text(noise.question)) for index in range(workload.tasks)]
@@ -168,9 +169,9 @@ def steps(
         ]
         if short_first and not repeat:  # It ends at a third turn that is too long.
             requests = [replace(r, script=[*r.script[:2], list(r.script[0][:-1]) * 2]) for r in requests]
-        started = time.perf_counter()
-        episodes, spent = play(state.policy, requests)
-        return episodes, {"sample_s": time.perf_counter() - started, **spent}
+        with measuring(whole="sample") as spent:
+            episodes = play(state.policy, requests)
+        return episodes, {"sample_s": spent.pop("time/sample"), **spent}
 
     for repeat in itertools.count():
         is_whole = repeat or not short_first
@@ -183,10 +184,12 @@ def steps(
             raise ValueError("model.name: this tokenizer does not give the workload's exact lengths.")
         if update:
             episodes = episodes if is_whole else episodes[:2]
-            episodes, valuing = learner.with_values(state, episodes)
-            state, learned, spent = learner.update(state, episodes, assign(episodes))
+            with measuring() as spent:
+                episodes = trainer.with_values(state, episodes) if settings.critic.level else episodes
+                credited = step.with_advantages(episodes, trainer.advantages(episodes))
+                state, learned = step.update(trainer.run, state, credited)
             row |= {"step_s": seconds + time.perf_counter() - started, "logp_gap": learned["logp_gap"]}
-            row = added(row, valuing, spent)
+            row |= {name: row.get(name, 0) + amount for name, amount in spent.items()}
         if latency and repeat:
             row["slow_tools_s"] = sample(repeat, latency)[1]["sample_s"]
             row["slow_tools_ratio"] = row["slow_tools_s"] / seconds

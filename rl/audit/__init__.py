@@ -12,7 +12,7 @@ from envs.protocol import Env, Task
 from rl.audit.signal import signal, task_gradient
 from rl.groups import assigner, by_group, largest_shape, lineage, probe_returns, with_values
 from rl.policy import Policy, play
-from rl.stages.failures import with_blame
+from rl.stages.failures import with_failures_last
 from sampling.episode import Episode
 from sampling.settings import Forks, Request
 
@@ -130,8 +130,8 @@ def audit(
             for index in chunk.tolist()
             for sample in range(group)
         ]
-        played, _ = play(policy, requests)
-        seen, unseen = _set_aside(with_blame(played), continuations)
+        played = play(policy, requests)
+        seen, unseen = _set_aside(with_failures_last(played), continuations)
         seen = with_values(seen) if forks.values else seen
         for annotator in annotate:
             seen = annotator(policy, seen)

@@ -1,6 +1,7 @@
 """How a reward model reads an episode: as the question, the replies and the results of their calls.
 
 It is shown neither the accepted answers nor the environment's system prompt, and a turn's chat ends with that turn.
+In a game it reads one seat's view: what that seat was told, and its replies.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from sampling.episode import Episode
 
 def turn_chats(episode: Episode) -> list[list[Message]]:
     """The chat up to the end of each turn."""
+    if episode.seat is not None:
+        return _seat_chats(episode)
     messages = [*episode.task.info.get(EARLIER, ()), {"role": "user", "content": episode.task.question}]
     chats = []
     for turn in episode.turns:
@@ -25,6 +28,13 @@ def turn_chats(episode: Episode) -> list[list[Message]]:
             messages.append({"role": "user", "content": "\n".join(call.result for call in turn.calls)})
         chats.append(list(messages))
     return chats
+
+
+def _seat_chats(episode: Episode) -> list[list[Message]]:
+    messages: list[Message] = []
+    for turn in episode.turns:
+        messages += [{"role": "user", "content": turn.heard}, {"role": "assistant", "content": turn.reply.text}]
+    return [messages[:end] for end in range(2, len(messages) + 1, 2)]
 
 
 def is_unread(episode: Episode, turn: int) -> bool:

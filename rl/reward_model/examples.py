@@ -56,8 +56,6 @@ def split_by_task(examples: Sequence[Rated]) -> dict[str, list[Rated]]:
 def _stored(source: Source) -> Iterator[Rated]:
     """Only training episodes are read, so that the policy's held-out tasks stay unseen."""
     config, label = load_config(source.data), source.label or "reward"
-    if config.get("seats"):
-        raise ValueError(f"--data={source.data} is a run of a game, and a reward model cannot read a seat's view.")
     if (learned := config.get("reward_models")) and label in ("reward", *learned):
         logging.getLogger(__name__).warning(
             "In this run a reward model paid %r, so the new model will copy its errors. "
@@ -68,6 +66,8 @@ def _stored(source: Source) -> Iterator[Rated]:
     episodes = [e for step in steps for e in load_episodes(source.data, step) if e.valid and e.turns and not e.error]
     if not episodes:
         raise ValueError(f"--data={source.data} has no valid training episode stored. See log.episodes_every.")
+    if any(episode.seat and episode.turns[0].heard is None for episode in episodes):
+        raise ValueError(f"--data={source.data} is a run of a game that did not store what each seat was told.")
     kind = _kind(episodes, label)
     absent = 0.0 if any(label in episode.paid() for episode in episodes) else None  # As credit counts a reward.
     if source.calls_only and kind != "turn":

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rl.reward_model.chats import longest, scored_at_ends
 from rl.settings import Settings
 from rl.sources.order import batch_places
 from rl.update import passes, schedule
-from rl.update.fit import Descent, descend
+from rl.update.fit import Batch, Fit, fit
 from rl.update.losses import logistic
 from rl.update.network import Network
 from rl.update.optimizer import Optimizer
@@ -88,15 +88,7 @@ def batch_of(settings: Settings, bundled: Sequence[Sequence[Example]], step: int
     return [example for place in places for example in bundled[place]]
 
 
-def fit_step(
-    settings: Settings,
-    optimizer: Optimizer,
-    network: Network,
-    moments: Any,
-    kind: Kind,
-    batch: list[Example],
-    step: int,
-) -> Descent:
+def fit_step(settings: Settings, optimizer: Optimizer, before: Fit, kind: Kind, batch: list[Example], step: int) -> Fit:
     """One step on the mean cross-entropy of some labels, or on the mean of `-log sigmoid(chosen - rejected)`.
 
     The pass takes a loss of each token alone. So each chat of a pair is judged against the other's score, held fixed,
@@ -105,18 +97,18 @@ def fit_step(
     sequences, labels = _flat(batch)
     against, copies = np.zeros(len(labels)), 1
     if kind == "pairs":
-        against, copies = partners(passes.results(network, sequences)[0]), 2
+        against, copies = partners(passes.results(before.network, sequences)), 2
     given = {"against": against, "label": labels, "weight": np.full(len(labels), copies / len(labels))}
     options = settings.optimizer
-    rate = schedule.factor(settings, step - 1) * (1 if options.transform else options.learning_rate)
-    done = descend(network, optimizer, moments, sequences, logistic, given, rate=rate, clip=options.clip)
-    return done._replace(loss=done.loss / copies)
+    rate = schedule.rate(settings, step - 1, options.transform, options.learning_rate)
+    after = fit(Fit(before.network, before.optimizer_state), optimizer, logistic, [Batch(sequences, given)], rate)
+    return after._replace(losses=(after.losses[0] / copies,))
 
 
 def scores_of(network: Network, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
     """The raw scores of some examples, and their labels."""
     sequences, labels = _flat(examples)
-    return passes.results(network, sequences)[0].astype(float), labels
+    return passes.results(network, sequences).astype(float), labels
 
 
 def calibrated(data: Data, scores: np.ndarray, labels: np.ndarray, calls_only: bool) -> Calibration:

@@ -6,80 +6,85 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from optax import ScaleByAdamState as Moments
 
-from rl.state import Critic, State, as_player, with_player
+from rl.state import Critic, Player, State
+from sampling.settings import SHARED
+
+Parts = Mapping[str, Any]
 
 
 def to_parts(state: State, with_base: bool, to_go_on: bool = True) -> dict[str, Any]:
     """The arrays of a state by name, without the parts that it lacks. Some are needed only `to_go_on` training."""
-    parts = {"params": state.policy.params, "reference": state.reference}
-    if with_base:
-        parts["base"] = state.policy.base
-    if state.critic is not None:
-        parts |= critic_parts(state.critic, "critic", to_go_on)
-    if to_go_on:
-        parts["unfinished"] = state.unfinished
-        parts[_name("", state.optimizer)] = _plain(state.optimizer)
-    for seat in state.players:
-        own = to_parts(as_player(state, seat), False, to_go_on)
-        parts |= {seat_prefix(seat) + name: part for name, part in own.items()}
+    parts: dict[str, Any] = {"base": state.policy.base if with_base else None}
+    parts["unfinished"] = state.unfinished if to_go_on else None
+    for name, player in state.players.items():
+        prefix = prefix_of(name)
+        parts |= {f"{prefix}params": player.policy.params, f"{prefix}reference": player.reference}
+        if player.critic is not None:
+            parts |= critic_parts(player.critic, f"{prefix}critic", to_go_on)
+        if player.optimizer is not None and to_go_on:
+            parts |= _optimizer_part(prefix, player.optimizer)
     return {name: part for name, part in parts.items() if jax.tree.leaves(part)}
 
 
-def from_parts(like: State, step: int, parts: Mapping[str, Any]) -> State:
+def from_parts(like: State, step: int, parts: Parts) -> State:
     """The state that some parts hold. What they leave out stays as in `like`."""
-    policy = dataclasses.replace(like.policy, params=parts["params"], base=parts.get("base", like.policy.base))
-    critic = like.critic and critic_from_parts(like.critic, "critic", parts)
-    unfinished = parts.get("unfinished", like.unfinished)
-    state = State(step, policy, _optimizer("", like.optimizer, parts), parts.get("reference"), critic, unfinished)
-    for seat in like.players:
-        prefix = seat_prefix(seat)
-        own = {name.removeprefix(prefix): part for name, part in parts.items() if name.startswith(prefix)}
-        state = with_player(state, seat, from_parts(as_player(like, seat), step, own))
-    return state
+    base = parts.get("base", like.policy.base)
+
+    def restored(prefix: str, player: Player) -> Player:
+        return Player(
+            dataclasses.replace(player.policy, params=parts[f"{prefix}params"], base=base),
+            player.optimizer and _optimizer_from(prefix, player.optimizer, parts),
+            parts.get(f"{prefix}reference"),
+            player.critic and critic_from_parts(player.critic, f"{prefix}critic", parts),
+        )
+
+    players = {name: restored(prefix_of(name), player) for name, player in like.players.items()}
+    return State(step, players, parts.get("unfinished", like.unfinished))
 
 
 def critic_parts(critic: Critic, name: str, to_go_on: bool = True) -> dict[str, Any]:
     """The parts of any model with a scalar head."""
-    optimizer = _plain(critic.optimizer) if to_go_on else {}
-    return {name: critic.params} | ({_name(f"{name}_", critic.optimizer): optimizer} if optimizer else {})
+    return {name: critic.params} | (_optimizer_part(f"{name}_", critic.optimizer) if to_go_on else {})
 
 
-def critic_from_parts(like: Critic, name: str, parts: Mapping[str, Any]) -> Critic:
+def critic_from_parts(like: Critic, name: str, parts: Parts) -> Critic:
     """The inverse of `critic_parts`."""
-    return Critic(parts[name], _optimizer(f"{name}_", like.optimizer, parts))
+    return Critic(parts[name], _optimizer_from(f"{name}_", like.optimizer, parts))
 
 
-def seat_prefix(seat: str) -> str:
-    """How the names of a seat's own parts begin."""
-    return f"seat-{seat}-"
+def prefix_of(player: str) -> str:
+    """How the names of a player's parts begin."""
+    return "" if player == SHARED else f"seat-{player}-"
 
 
-def _optimizer(prefix: str, like: Any, parts: Mapping[str, Any]) -> Any:
-    if (stored := parts.get(_name(prefix, like))) is None:
-        return like
-    if isinstance(like, Moments):
-        return Moments(**stored)
-    leaves, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(structure, [_like(leaf, stored.get(str(n))) for n, leaf in enumerate(leaves)])
-
-
-def _name(prefix: str, optimizer: Any) -> str:
+def _optimizer_name(prefix: str, state: Any) -> str:
     """A transformation's part is named for the layout of its state, so that no other can take it for its own."""
-    if isinstance(optimizer, Moments):
+    if "adam" in state:
         return f"{prefix}adam"
-    layout = [(jax.tree_util.keystr(path), x.shape, str(x.dtype)) for path, x in jax.tree.leaves_with_path(optimizer)]
+    leaves = jax.tree.leaves_with_path(state["transform"])
+    layout = [(jax.tree_util.keystr(path), leaf.shape, str(leaf.dtype)) for path, leaf in leaves]
     return f"{prefix}transform_{zlib.crc32(repr(layout).encode()):08x}"
 
 
-def _plain(optimizer: Any) -> dict[str, Any]:
-    if isinstance(optimizer, Moments):
-        return optimizer._asdict()
+def _optimizer_part(prefix: str, state: Any) -> dict[str, Any]:
+    if "adam" in state:
+        return {_optimizer_name(prefix, state): state["adam"][0]._asdict()}
     # optax.inject_hyperparams keeps the rate in its state, and the config's must win over a stored one.
-    numbered = enumerate(jax.tree.leaves_with_path(optimizer))
+    numbered = enumerate(jax.tree.leaves_with_path(state))
     kept = {str(n): x for n, (path, x) in numbered if x.size and ".hyperparams[" not in jax.tree_util.keystr(path)}
-    return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in kept.items()}
+    plain = {number: jax.random.key_data(x) if _is_key(x) else x for number, x in kept.items()}
+    return {_optimizer_name(prefix, state): plain} if plain else {}
+
+
+def _optimizer_from(prefix: str, like: Any, parts: Parts) -> Any:
+    stored = parts.get(_optimizer_name(prefix, like))
+    if stored is None:
+        return like
+    leaves, structure = jax.tree.flatten(like)
+    if "adam" in like:
+        return jax.tree.unflatten(structure, jax.tree.leaves((stored["count"], stored["mu"], stored["nu"])))
+    return jax.tree.unflatten(structure, [_like(leaf, stored.get(str(n))) for n, leaf in enumerate(leaves)])
 
 
 def _like(leaf: jax.Array, stored: jax.Array | None) -> jax.Array:

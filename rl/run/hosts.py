@@ -1,14 +1,13 @@
 """Where hosts meet. All of them must call these together; with one process they cost nothing."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 from envs.protocol import Refused, Unavailable
-from models.stopwatch import Spent
 from rl.run.faults import may_heal
 from sampling.decoding.lockstep import Halted, from_all_hosts
 from sampling.decoding.scheduler import Interrupted
@@ -44,10 +43,3 @@ def gather(work: Callable[[], T]) -> list[T]:
 def on_first(work: Callable[[], T]) -> T:
     """Runs `work` on the first host, and gives all hosts its result or its error."""
     return gather(lambda: work() if jax.process_index() == 0 else None)[0]  # type: ignore[return-value]
-
-
-def total(shares: Sequence[Spent]) -> Spent:
-    """What all hosts spent: the longest of each `time/`, since the others wait for it, and the sum of the rest."""
-    names = sorted({name for spent in shares for name in spent})
-    columns = {name: [spent.get(name, 0.0) for spent in shares] for name in names}
-    return {name: max(values) if name.startswith("time/") else sum(values) for name, values in columns.items()}

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from envs.protocol import Call, CallError, End
-from models.stopwatch import Spent, added
 from rl.groups import by_group
 from rl.stages.success import SUCCESS
 from sampling.episode import Episode
+from sampling.settings import SHARED
 
 Metrics = dict[str, float]
 """Numbers by name: a line of `metrics.jsonl`."""
@@ -33,6 +33,7 @@ SPENT = [
     *(f"time/{name}" for name in ("compile", "prefill", "decode", "tools", "update")),
     *(f"tokens/{name}" for name in ("prefill", "decode", "evicted", "trained", "recomputed", "padding")),
 ]
+"""Every step's row has these, if only as 0."""
 
 
 def kind(row: Mapping[str, Any]) -> Literal["train", "warmup", "eval"]:
@@ -58,11 +59,11 @@ def largest_gap(row: Mapping[str, Any]) -> float:
     return max((value or 0.0 for name, value in row.items() if re.fullmatch(r"(seat/\w+/)?logp_gap", name)), default=0)
 
 
-def spending(measured: Spent, learning: Spent) -> Metrics:
-    """What a step spent. `learning` is what its update returned, whose compilation is not part of `time/update`."""
-    metrics = added(dict.fromkeys(SPENT, 0.0), measured, learning)
-    metrics["time/update"] = max(metrics["time/update"] - learning.get("time/compile", 0), 0)
-    return metrics
+def with_player(metrics: Metrics, player: str, own: Metrics) -> Metrics:
+    """The metrics of an update, with those of one more player. Any player's `nonfinite` is the step's."""
+    prefix = "" if player == SHARED else f"seat/{player}/"
+    nonfinite = max(metrics.get("nonfinite", 0), own.get("nonfinite", 0))
+    return metrics | {prefix + name: value for name, value in own.items()} | {"nonfinite": nonfinite}
 
 
 def summarise(episodes: Sequence[Episode], frozen: Collection[str] = ()) -> dict[str, float]:

@@ -9,7 +9,7 @@ from models.huggingface import ModelFiles, load_params
 from models.transformer import Params
 from rl.policy import Policy
 from rl.run import base, checkpoints
-from rl.run.checkpoint_layout import seat_prefix
+from rl.run.checkpoint_layout import prefix_of
 from rl.run.workdir import load_config, locate
 from rl.settings import SCRATCH, Model
 from rl.state import free
@@ -35,7 +35,7 @@ def _weights_part(seats: Mapping[str, Any], seat: str | None) -> str:
     modelled = [name for name, role in seats.items() if role in ("policy", "own", "frozen")]
     if seat is not None and seat not in modelled:
         raise ValueError(f"--seat={seat} is not a seat with weights. This run has {', '.join(modelled) or 'no seats'}.")
-    return "params" if seat is None or seats[seat] == "policy" else f"{seat_prefix(seat)}params"
+    return "params" if seat is None or seats[seat] == "policy" else f"{prefix_of(seat)}params"
 
 
 def with_weights_of(policy: Policy, model: Model, seat: str | None = None) -> Policy:

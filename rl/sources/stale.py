@@ -11,14 +11,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from models.stopwatch import Spent
-from rl.policy import shared, weights_of
+from models.sharding import abstract
+from rl.policy import pooled, weights_of
 from rl.settings import Settings
+from rl.sources.fresh import Fresh
 from rl.state import State
 from sampling.decoding.lockstep import Goal
 from sampling.episode import Episode
-from sampling.flight import Flight
+from sampling.sampler import InFlight
 from sampling.settings import SHARED, Request
 
 
@@ -30,6 +32,14 @@ def spare_groups(settings: Settings) -> int:
     return math.ceil(settings.sampling.staleness * settings.batch.tasks / 2)
 
 
+def unfinished_array(settings: Settings, mesh: Mesh, groups: Collection[int] = ()) -> jax.Array | None:
+    """Some groups as `State.unfinished` holds them."""
+    if not (spare := spare_groups(settings)):
+        return None
+    padded = np.array([*sorted(groups), *[-1] * (spare - len(groups))], np.int32)
+    return jax.device_put(padded, abstract(mesh, padded.shape, padded.dtype).sharding)
+
+
 def choose(deadlines: Mapping[int, int], complete: Collection[int], step: int, size: int) -> list[int] | None:
     """The `size` oldest complete groups, unless there are too few, or another would then miss its last step."""
     chosen = sorted(complete)[:size]
@@ -38,60 +48,52 @@ def choose(deadlines: Mapping[int, int], complete: Collection[int], step: int, s
     return chosen if len(chosen) == size and in_time else None
 
 
-class Overlap:
+class Stale:
     """The groups in flight between one step and the next. Given any other state, it plays that one's from the start."""
 
-    def __init__(self, settings: Settings, interrupted: Callable[[], bool]) -> None:
-        self._settings, self._interrupted = settings, interrupted
-        self._flight: Flight | None = None
+    def __init__(self, fresh: Fresh) -> None:
+        self._fresh, self._settings = fresh, fresh.settings
+        self._in_flight: InFlight | None = None
         self._close: Callable[[], object] = lambda: None
         self._step = 0
         self._deadlines: dict[int, int] = {}
         """For each group in flight, the last step that may train on it."""
 
-    def next_batch(
-        self,
-        state: State,
-        requests: Callable[[int], Sequence[Request]],
-        score: Callable[[list[Episode]], list[Episode]],
-    ) -> tuple[State, list[Episode], Spent]:
-        """The next step's episodes, and the state with the groups that stay in flight. `requests` are a group's."""
+    def __call__(self, state: State) -> tuple[State, list[Episode]]:
+        """The state with the groups that stay in flight, and the next step's episodes."""
         size, step = self._settings.batch.tasks, state.step + 1
-        flight = self._topped_up(state, requests)
+        in_flight = self._topped_up(state)
         goal = Goal(sorted(self._deadlines), lambda complete: bool(choose(self._deadlines, complete, step, size)))
         chosen: list[int] = []
 
-        def own_share() -> tuple[list[Episode], Spent]:
+        def own_share() -> list[Episode]:
             players = weights_of({SHARED: state.policy, **state.seats})
-            complete, spent = flight.advance(players, goal=goal, version=state.step)
+            complete = in_flight.advance(players, goal=goal, version=state.step)
             chosen.extend(choose(self._deadlines, complete, step, size) or ())
-            return score([dataclasses.replace(e, group=chosen.index(e.group)) for e in flight.take(chosen)]), spent
+            return [dataclasses.replace(e, group=chosen.index(e.group)) for e in in_flight.take(chosen)]
 
         try:
-            episodes, spent = shared(own_share)
+            episodes = pooled(own_share)
         except BaseException:
             self.close()
             raise
         self._step = step
         self._deadlines = {group: deadline for group, deadline in self._deadlines.items() if group not in chosen}
-        unfinished = np.full(spare_groups(self._settings), -1, np.int32)
-        unfinished[: len(self._deadlines)] = sorted(self._deadlines)
-        assert state.unfinished is not None
-        placed = jax.device_put(unfinished, state.unfinished.sharding)
-        return dataclasses.replace(state, unfinished=placed), episodes, spent
+        unfinished = unfinished_array(self._settings, state.policy.body.model.mesh, self._deadlines)
+        return state.replace(unfinished=unfinished), episodes
 
     def close(self) -> None:
         """Ends the episodes in flight."""
         self._close()
-        self._flight, self._deadlines = None, {}
+        self._in_flight, self._deadlines = None, {}
 
-    def _topped_up(self, state: State, requests: Callable[[int], Sequence[Request]]) -> Flight:
+    def _topped_up(self, state: State) -> InFlight:
         settings, size, step = self._settings, self._settings.batch.tasks, state.step + 1
         unfinished = [group for group in np.asarray(state.unfinished).tolist() if group >= 0]
-        if self._flight is None or (self._step, sorted(self._deadlines)) != (state.step, unfinished):
+        if self._in_flight is None or (self._step, sorted(self._deadlines)) != (state.step, unfinished):
             self.close()
-            self._flight = Flight(state.policy.sampler, self._interrupted)
-            self._close = weakref.finalize(self, self._flight.close)
+            self._in_flight = InFlight(state.policy.sampler, self._fresh.interrupted)
+            self._close = weakref.finalize(self, self._in_flight.close)
             self._close.atexit = False  # No thread can start then.
         end = step * size + spare_groups(settings)
         if step <= settings.steps:  # Nothing begins that the run would not train on.
@@ -99,8 +101,13 @@ class Overlap:
         for group in (*unfinished, *range(state.step * size + len(unfinished), end)):
             if group not in self._deadlines:
                 self._deadlines[group] = step + settings.sampling.staleness
-                self._flight.add(requests(group))
-        return self._flight
+                self._in_flight.add(self._requests(group))
+        return self._in_flight
+
+    def _requests(self, number: int) -> list[Request]:
+        """The requests of a group, counting through all steps. Its task is the one that it has without staleness."""
+        batch, place = divmod(number, self._settings.batch.tasks)
+        return [dataclasses.replace(r, group=number, rank=batch) for r in self._fresh.requests(batch + 1, [place])]
 
 
 def lag_metrics(episodes: Sequence[Episode], updates: int) -> dict[str, float]:

@@ -4,10 +4,10 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sampling.episode import BLAME, LARGEST_REWARD, Episode, ScoredTurn
+from sampling.episode import LARGEST_REWARD, POLICY_FAULT, Episode, ScoredTurn
 
 
-def with_blame(episodes: Sequence[Episode]) -> list[Episode]:
+def with_failures_last(episodes: Sequence[Episode]) -> list[Episode]:
     """The episodes, among which those now count. Where a whole group failed, it ranks below others of its kind."""
     in_group, in_batch = defaultdict(list), defaultdict(list)
     for episode in episodes:
@@ -37,7 +37,7 @@ def _ranked_last(episode: Episode, scored: Sequence[Episode]) -> Episode:
     lead = max(*leads, filled.reward(len(turns)) - min(outcomes))
     totals = [other.reward() for other in scored]
     margin = round(max(totals) - min(totals), 9) or abs(min(totals)) or 1.0
-    return dataclasses.replace(filled, rewards={**worst, BLAME: -lead - margin})
+    return dataclasses.replace(filled, rewards={**worst, POLICY_FAULT: -lead - margin})
 
 
 def _filled(turn: ScoredTurn, number: int, scored: Sequence[Episode]) -> ScoredTurn:

@@ -3,14 +3,23 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
+
 from envs.faults import Fault, retried
 from envs.protocol import Unavailable
 from rl.groups import by_group
+from rl.run import hosts
 from sampling.episode import Episode, with_cause
 
 
 def with_group_rewards(rewards: Mapping[str, Callable], episodes: list[Episode]) -> list[Episode]:
-    """The episodes, with each of these rewards if they are valid."""
+    """The episodes, with each of these rewards if they are valid. Each host scores its share of the groups."""
+    own = [episode for episode in episodes if episode.group % jax.process_count() == jax.process_index()]
+    shares = hosts.gather(lambda: _with_each(rewards, own))
+    return sorted((episode for share in shares for episode in share), key=lambda episode: episode.group)
+
+
+def _with_each(rewards: Mapping[str, Callable], episodes: list[Episode]) -> list[Episode]:
     for name, reward in rewards.items():
         paid: dict[Episode, Episode] = {}
         for group in by_group(episode for episode in episodes if episode.valid):

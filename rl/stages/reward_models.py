@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from envs.protocol import Rewards
-from models.stopwatch import Spent, Stopwatch
 from rl.reward_model.chats import is_unread, longest, turn_chats
 from rl.reward_model.scorer import Scorer
 from rl.run.metrics import REPLACED, TRUE
@@ -15,16 +14,12 @@ from rl.update.fit import split
 from sampling.episode import Episode, with_cause
 
 
-def with_learned_rewards(scorers: Mapping[str, Scorer], episodes: list[Episode]) -> tuple[list[Episode], Spent]:
+def with_learned_rewards(scorers: Mapping[str, Scorer], episodes: list[Episode]) -> list[Episode]:
     """The episodes, with a reward from each scorer if they are valid. All hosts must pass the same ones."""
-    if not scorers:
-        return episodes, {}
-    clock = Stopwatch()
-    with clock.timing("reward_models"):
-        episodes = _with_truth(episodes, list(scorers))
-        for name, scorer in scorers.items():
-            episodes = _paid(name, scorer, episodes)
-    return episodes, dict(clock)
+    episodes = _with_truth(episodes, list(scorers))
+    for name, scorer in scorers.items():
+        episodes = _paid(name, scorer, episodes)
+    return episodes
 
 
 def _with_truth(episodes: Sequence[Episode], names: Sequence[str]) -> list[Episode]:
@@ -62,7 +57,7 @@ def _paid(name: str, scorer: Scorer, episodes: Sequence[Episode]) -> list[Episod
             del asked[episode]
         else:
             sequences += own
-    scores, _ = passes.results(scorer.network, sequences)
+    scores = passes.results(scorer.network, sequences)
     amounts = split(scorer.weight * scorer.calibration.pay(scores.astype(float)), list(map(len, asked.values())))
     for (episode, turns), own_amounts in zip(asked.items(), amounts, strict=True):
         changed[episode] = with_cause(_with_amounts(episode, name, scorer.calibration.level, turns, own_amounts))

@@ -1,12 +1,12 @@
-"""What all learning shares: minibatches, and one step of an optimiser on one of them."""
+"""The one loop by which the policy, the warm-up, a critic and a reward model all learn."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
+import optax
 
-from models.stopwatch import Spent
+from models.stopwatch import timing
 from rl.update import passes
 from rl.update.network import Network
 from rl.update.ops import Given, TokenLoss
@@ -15,50 +15,49 @@ from rl.update.packing import Scored
 from sampling.episode import Episode, Source
 
 
-class Descent(NamedTuple):
-    """A network and its optimiser's state after a step, and what was measured before it."""
+class Fit(NamedTuple):
+    """A network and its optimiser's state, with what each step so far measured before it moved them."""
 
     network: Network
-    state: Any
-    loss: float
-    grad_norm: float
-    results: np.ndarray
-    spent: Spent
+    optimizer_state: optax.OptState
+    losses: tuple[float, ...] = ()
+    norms: tuple[float, ...] = ()
+    results: tuple[np.ndarray, ...] = ()
+
+    def metrics(self) -> dict[str, float]:
+        """The means over its steps, which are 0 if it took none."""
+        steps, is_finite = max(len(self.losses), 1), np.isfinite(sum(self.norms))
+        return {"loss": sum(self.losses) / steps, "grad_norm": sum(self.norms) / steps, "nonfinite": int(not is_finite)}
 
 
-def descend(
-    network: Network,
-    optimizer: Optimizer,
-    state: Any,
-    sequences: Sequence[Scored],
-    loss: TokenLoss,
-    given: Given,
-    *,
-    rate: float,
-    clip: float,
-) -> Descent:
-    """One step on a gradient that is cut to the length `clip`. One that is not finite changes nothing."""
-    gradient = passes.gradient(network, sequences, loss, given)
-    norm = gradient.norm
-    if np.isfinite(norm):
-        shrink = clip / max(norm, clip)
-        stepped = optimizer.apply(network.params, state, gradient.grads, shrink, float(rate))
-        params, state = jax.block_until_ready(stepped)
-        network = Network(network.body, network.head, params, network.base)
-    return Descent(network, state, gradient.loss, norm, gradient.results, gradient.spent)
+class Batch(NamedTuple):
+    """Sequences, and what the loss is told of their scored tokens. `latest` adds what depends on earlier steps."""
+
+    sequences: Sequence[Scored]
+    given: Given
+    latest: Callable[[Fit], Given] = lambda so_far: {}
 
 
-def step_metrics(losses: Sequence[float], norms: Sequence[float]) -> dict[str, float]:
-    """The means over a batch's steps of the optimiser, which are 0 if it took none."""
-    count = max(len(losses), 1)
-    return {"loss": sum(losses) / count, "grad_norm": sum(norms) / count, "nonfinite": int(not np.isfinite(sum(norms)))}
+def fit(so_far: Fit, optimizer: Optimizer, loss: TokenLoss, batches: Iterable[Batch], rate: float) -> Fit:
+    """A step of the optimiser on each batch, up to the first whose gradient is not finite."""
+    for batch in batches:
+        network, state, losses, norms, results = so_far
+        with timing("update"):
+            gradient = passes.gradient(network, batch.sequences, loss, {**batch.given, **batch.latest(so_far)})
+            params, state, norm = optimizer.apply(network.params, state, gradient.grads, rate)
+        measured = (*losses, gradient.loss), (*norms, norm), (*results, gradient.results)
+        so_far = Fit(network.replace(params=params), state, *measured)
+        del gradient  # It is as large as the weights, and the next one needs its room.
+        if not np.isfinite(norm):
+            break
+    return so_far
 
 
-def minibatches(episodes: Sequence[Episode], count: int) -> list[list[int]]:
-    """The places of a batch's episodes in up to `count` parts of whole groups."""
+def minibatches(episodes: Sequence[Episode], count: int) -> list[list[Episode]]:
+    """A batch in up to `count` parts of whole groups."""
     groups = sorted({episode.group for episode in episodes})
     parts = (set(part.tolist()) for part in np.array_split(groups, count) if len(part))
-    return [[place for place, episode in enumerate(episodes) if episode.group in part] for part in parts]
+    return [[episode for episode in episodes if episode.group in part] for part in parts]
 
 
 def policy_sequences(episodes: Sequence[Episode]) -> list[Scored]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from models.attention.tree import Memory, Tree
-from models.programs import Programs, Traces, trace, trace_squares, trace_zeros
+from models.programs import Programs, Traces, trace, trace_zeros
 from models.transformer import Params, Transformer
 from rl.update import ops
 from rl.update.body import Body, of_layer, part
@@ -58,7 +58,6 @@ class Layerwise:
         programs = {"empty memory": trace_zeros(memory)}
         if learning:
             programs["empty sums"] = trace_zeros((weights[0], d_memory))
-            programs["squares layer"] = trace_squares(weights[0])
         for size in body.packer.sizes:
             chunk, views, x = body.chunk(size), body.views(size), body.hidden(size)
             inputs = chunk.tree, next(iter(views.values())), x, memory
@@ -113,6 +112,6 @@ class Layerwise:
             self.grads[name], d_x, self.d_memory[name] = layer(*self.weights[name], inputs, saved, *sums)
         return self.programs[f"embed backward {chunk.size}"](d_table, chunk, d_x)
 
-    def finish(self) -> tuple[Params, list[jax.Array]]:
-        """Each layer's gradient, and numbers that sum to the squared length of them all."""
-        return self.grads, [self.programs["squares layer"](grads) for grads in self.grads.values()]
+    def finish(self) -> Params:
+        """Each layer's gradient."""
+        return self.grads

@@ -7,7 +7,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from models.programs import Traces, trace, trace_squares, trace_zeros
+from models.programs import Traces, trace, trace_zeros
 from models.sharding import abstract
 from models.transformer import Params
 from rl.update import ops
@@ -15,8 +15,7 @@ from rl.update.body import Body, part
 from rl.update.heads import Head, ValueHead
 
 
-@flax.struct.dataclass
-class Network:
+class Network(flax.struct.PyTreeNode):
     """`params` are trained. With LoRA they are adapters on a frozen `base`."""
 
     body: Body = flax.struct.field(pytree_node=False)
@@ -57,8 +56,6 @@ def trace_loss(body: Body, head: Head, loss: ops.TokenLoss, given: Sequence[str]
     everywhere = abstract(body.model.mesh, (), jnp.float32)
     ends = part(network.params, "embed_tokens", *top)
     programs = {"empty ends": trace_zeros(ends)}
-    if ends:  # Adapters have none.
-        programs["squares ends"] = trace_squares(ends)
     for size in body.packer.sizes:
         x = body.hidden(size)
         programs[f"empty d_x {size}"] = trace_zeros(x)

@@ -1,5 +1,6 @@
-"""From a gradient to new weights: by AdamW, or by a user's optax transformation."""
+"""An optax transformation, compiled for the weights of one network on its mesh."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from optax import ScaleByAdamState as Moments
 
-from models.programs import Traces, compiled, trace, trace_zeros
+from models.programs import Traces, compiled, trace
 from models.sharding import abstract
 from models.transformer import Params
 from rl.settings import Optimizer as Options
@@ -19,64 +19,15 @@ from rl.update.network import abstract_network
 
 
 @dataclass(frozen=True)
-class AdamW:
-    """It takes the weights a layer at a time, so their number changes nothing compiled."""
-
-    body: Body
-    head: Head
-    b1: float
-    b2: float
-    weight_decay: float
-
-    def shapes(self) -> Moments:
-        """The shapes of its state."""
-        params = abstract_network(self.body, self.head).params
-        return Moments(abstract(self.body.model.mesh, (), jnp.int32), params, params)
-
-    def trace(self) -> Traces:
-        """Its programs."""
-        count, params, _ = self.shapes()
-        programs = {"empty count": trace_zeros(count)}
-        for kind, part in _by_kind(params).items():
-            inputs = part, part, part, count, part, 1.0, 1.0
-            outputs = part, Moments(count, part, part)
-            programs[f"step {kind}"] = trace(self._step, inputs, outputs, donated=("params", "mu", "nu"))
-            programs[f"empty {kind}"] = trace_zeros(part)
-        return programs
-
-    def start(self, params: Params) -> Moments:
-        """The state before the first step."""
-        programs = compiled(AdamW.trace, self)
-        mu, nu = ({name: programs[f"empty {_kind(name)}"]() for name in params} for _ in range(2))
-        return Moments(programs["empty count"](), mu, nu)
-
-    def apply(self, params: Params, state: Any, grads: Params, shrink: float, rate: float) -> tuple[Params, Moments]:
-        """The new weights and state, in the memory of the old, after a step on `shrink * grads`."""
-        programs = compiled(AdamW.trace, self)
-        new, mu, nu = {}, {}, {}
-        for name in params:
-            inputs = params[name], state.mu[name], state.nu[name], state.count, grads[name], shrink, rate
-            new[name], (count, mu[name], nu[name]) = programs[f"step {_kind(name)}"](*inputs)
-        return new, Moments(count, mu, nu)
-
-    def _step(
-        self, params: Params, mu: Params, nu: Params, count: Any, grads: Params, shrink: Any, rate: Any
-    ) -> tuple[Params, Moments]:
-        adam = optax.scale_by_adam(self.b1, self.b2)
-        updates, moments = adam.update(optax.tree.scale(shrink, grads), Moments(count, mu, nu))
-        updates = optax.tree.add_scale(updates, self.weight_decay, params)
-        return optax.tree.add_scale(params, -rate, updates), moments
-
-
-@dataclass(frozen=True, eq=False)
-class Transformed:
-    """An optax transformation, which sees all the weights at once. It has its own rate, so `rate` is a factor."""
+class Optimizer:
+    """Equal ones share their programs."""
 
     body: Body
     head: Head
     transform: optax.GradientTransformation
 
-    def shapes(self) -> Any:
+    @functools.cached_property
+    def shapes(self) -> optax.OptState:
         """The shapes of its state. An array with a weight's place and shape lies as that weight does."""
         params = abstract_network(self.body, self.head).params
         weights = dict(jax.tree.leaves_with_path(params))
@@ -91,54 +42,82 @@ class Transformed:
 
     def trace(self) -> Traces:
         """Its programs."""
-        params, state = abstract_network(self.body, self.head).params, self.shapes()
+        params, state = abstract_network(self.body, self.head).params, self.shapes
+        norm = abstract(self.body.model.mesh, (), jnp.float32)
         return {
             "empty state": trace(self._init, (params,), state),
-            "step": trace(self._step, (params, state, params, 1.0, 1.0), (params, state), donated=("params", "state")),
+            "step": trace(self._step, (params, state, params, 1.0), (params, state, norm), ("params", "state")),
         }
 
-    def start(self, params: Params) -> Any:
+    def start(self, params: Params) -> optax.OptState:
         """The state before the first step."""
-        return compiled(Transformed.trace, self)["empty state"](params)
+        return compiled(Optimizer.trace, self)["empty state"](params)
 
-    def apply(self, params: Params, state: Any, grads: Params, shrink: float, rate: float) -> tuple[Params, Any]:
-        """The new weights and state, in the memory of the old, after a step on `shrink * grads`."""
-        return compiled(Transformed.trace, self)["step"](params, state, grads, shrink, rate)
+    def apply(self, params: Params, state: Any, grads: Params, rate: float) -> tuple[Params, Any, float]:
+        """The new weights and state, in the memory of the old, and the gradient's length. `rate` scales the updates.
 
-    def climbing(self) -> list[str]:
-        """The weights that it moves along the gradient and not against it, in a few steps on small stand-ins."""
+        A gradient that is not finite changes nothing.
+        """
+        params, state, norm = compiled(Optimizer.trace, self)["step"](params, state, grads, float(rate))
+        return params, state, float(norm)
+
+    def check_descends(self, key: str) -> None:
+        """Refuses a transformation that moves a weight along the gradient, in a few steps on small stand-ins."""
         shapes = abstract_network(self.body, self.head).params
         ones = jax.tree.map(lambda weight: np.ones((2,) * weight.ndim, np.float32), shapes)
         state, moved = self.transform.init(ones), optax.tree.zeros_like(ones)
         for _ in range(4):
-            updates, state = self.transform.update(ones, state, ones)
+            try:
+                updates, state = self.transform.update(ones, state, ones)
+            except TypeError as error:
+                raise ValueError(f"{key} is given only the gradient, its state and the weights: {error}.") from None
             moved = optax.tree.add(moved, updates)
-        return [jax.tree_util.keystr(path) for path, change in jax.tree.leaves_with_path(moved) if np.all(change > 0)]
+        for path, change in jax.tree.leaves_with_path(moved):
+            if np.all(change > 0):
+                raise ValueError(
+                    f"{key} would climb the loss in {jax.tree_util.keystr(path)}. Its updates are added to the "
+                    "weights, so it must include the rate and the sign, as optax.adam(1e-5) does. To freeze weights, "
+                    "put optax.masked around the whole transformation."
+                )
 
-    def _init(self, params: Params) -> Any:
+    def _init(self, params: Params) -> optax.OptState:
         # A state may hold the weights themselves, and one buffer cannot be given up twice.
         return jax.tree.map(jnp.copy, self.transform.init(params))
 
-    def _step(self, params: Params, state: Any, grads: Params, shrink: Any, rate: Any) -> tuple[Params, Any]:
-        updates, new = self.transform.update(optax.tree.scale(shrink, grads), state, params)
-        params = optax.apply_updates(params, optax.tree.scale(rate, updates))
-        return params, jax.tree.map(lambda now, was: now.astype(was.dtype), new, state)
+    def _step(self, params: Params, state: Any, grads: Params, rate: Any) -> tuple[Params, Any, jax.Array]:
+        updates, new_state = self.transform.update(grads, state, params)
+        new_params = optax.apply_updates(params, optax.tree.scale(rate, updates))
+        norm = optax.tree.norm(grads)
 
+        def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(jnp.isfinite(norm), new.astype(old.dtype), old)
 
-Optimizer = AdamW | Transformed
+        return *jax.tree.map(if_finite, (new_params, new_state), (params, state)), norm
 
 
 def make_optimizer(body: Body, head: Head, options: Options, transform: Any = None) -> Optimizer:
-    """AdamW with the `optimizer.*` keys, unless there is a `transform`."""
+    """Clips the gradient, and then applies a user's `transform`, or else AdamW with the `optimizer.*` keys."""
     if transform is None:
-        return AdamW(body, head, options.b1, options.b2, options.weight_decay)
-    return Transformed(body, head, transform)
+        return Optimizer(body, head, _clipped_adamw(options.clip, options.b1, options.b2, options.weight_decay))
+    clip = optax.clip_by_global_norm(options.clip)
+    return Optimizer(body, head, optax.named_chain(("clip", clip), ("transform", _freezing_the_rest(transform))))
 
 
-def _kind(name: str) -> str:
-    """Entries of the weights that are of one kind share their programs."""
-    return "layer" if name.startswith("layers_") else name
+@functools.cache
+def _clipped_adamw(clip: float, b1: float, b2: float, weight_decay: float) -> optax.GradientTransformation:
+    """Its rate is 1, so that the warm-up and every schedule share a program."""
+    adamw = optax.adamw(1.0, b1, b2, weight_decay=weight_decay)
+    return optax.named_chain(("clip", optax.clip_by_global_norm(clip)), ("adam", adamw))
 
 
-def _by_kind(params: Params) -> dict[str, Params]:
-    return {_kind(name): part for name, part in params.items()}
+def _freezing_the_rest(transform: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`optax.masked` hands back the gradient of each weight that it leaves out, which would climb the loss."""
+
+    def update(grads: Params, state: Any, params: Params | None = None) -> tuple[Params, Any]:
+        updates, state = transform.update(grads, state, params)
+        left_out = jax.tree.map(lambda update, grad: update is grad, updates, grads)
+        if jax.tree.all(left_out):  # That is no mask, and `check_descends` refuses it.
+            return updates, state
+        return jax.tree.map(lambda update, out: jnp.zeros_like(update) if out else update, updates, left_out), state
+
+    return optax.GradientTransformation(transform.init, update)

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from models.attention.kernel import NOWHERE
+from models.programs import compiled
 from models.sharding import sharding
-from models.stopwatch import Spent, Stopwatch
+from models.stopwatch import count
 from models.transformer import Params
 from rl.update.body import Body, part
 from rl.update.layerwise import Layerwise
@@ -20,17 +21,15 @@ from rl.update.network import Network, trace_head, trace_loss
 from rl.update.ops import Given, TokenLoss
 from rl.update.packing import Chunk, Scored
 from rl.update.scanned import Scanned
-from sampling.decoding.host_memory import reusing_memory
+from sampling.decoding.host_memory import release_memory
 
 
 class Gradient(NamedTuple):
-    """The gradient of a total loss and its length, that loss, and the head's result at each scored token."""
+    """The gradient of a total loss, that loss, and the head's result at each scored token."""
 
     grads: Params
-    norm: float
     loss: float
     results: np.ndarray
-    spent: Spent
 
 
 def layers_of(body: Body) -> type[Layerwise] | type[Scanned]:
@@ -38,10 +37,10 @@ def layers_of(body: Body) -> type[Layerwise] | type[Scanned]:
     return Scanned if body.model.backend.scan else Layerwise
 
 
-def results(network: Network, sequences: Sequence[Scored]) -> tuple[np.ndarray, Spent]:
+def results(network: Network, sequences: Sequence[Scored]) -> np.ndarray:
     """The log-prob or the value at all the scored tokens, one sequence after another."""
-    body, spent = network.body, Stopwatch()
-    programs = {**spent.programs(layers_of(body).trace, body, False), **spent.programs(trace_head, body, network.head)}
+    body = network.body
+    programs = {**compiled(layers_of(body).trace, body, False), **compiled(trace_head, body, network.head)}
     layers, top = layers_of(body)(network, programs, learning=False), network.top()
     entries, found = [], []
     for pack in body.packer.pack(sequences):
@@ -50,20 +49,20 @@ def results(network: Network, sequences: Sequence[Scored]) -> tuple[np.ndarray, 
             for picks in calls:
                 entries.append(picks.entry)
                 found.append(programs[f"head {chunk.size}"](*top, x, _place(body, picks)))
-    return _in_order(sequences, entries, jax.device_get(found)), dict(spent)
+    return _in_order(sequences, entries, jax.device_get(found))
 
 
-@reusing_memory()
 def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, given: Given) -> Gradient:
     """The gradient of the sum of `given["weight"] * loss(outputs, given)`. `given` follows the order of `results`.
 
     A pack's trunk runs forward to fill the memory. Its chunks then run both ways from the last to the first, so each
     finds the gradient of its keys and values complete. Only one chunk's activations are ever held.
     """
-    body, head, spent = network.body, network.head, Stopwatch()
+    release_memory()
+    body, head = network.body, network.head
     programs = {
-        **spent.programs(layers_of(body).trace, body, True),
-        **spent.programs(trace_loss, body, head, loss, tuple(sorted(given))),
+        **compiled(layers_of(body).trace, body, True),
+        **compiled(trace_loss, body, head, loss, tuple(sorted(given))),
     }
     layers, top = layers_of(body)(network, programs, learning=True), network.top()
     grads = programs["empty ends"]()
@@ -72,7 +71,7 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
     for pack in body.packer.pack(sequences):
         for chunk in pack.trunk:
             layers.forward(_place(body, chunk))
-            spent["tokens/recomputed"] += _real_tokens(chunk)
+            count("tokens/recomputed", _real_tokens(chunk))
         for chunk, calls in reversed(pack.chunks):
             placed = _place(body, chunk)
             x, d_x = layers.forward(placed), programs[f"empty d_x {chunk.size}"]()
@@ -85,14 +84,11 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
                 found.append(result)
                 losses.append(value)
             grads |= layers.backward(placed, d_x, part(grads, "embed_tokens"))
-            spent["tokens/trained"] += _real_tokens(chunk)
-            spent["tokens/padding"] += chunk.tokens.size - _real_tokens(chunk)
-    of_layers, squares = layers.finish()
-    if grads:
-        squares.append(programs["squares ends"](grads))
-    squares, losses, found = jax.device_get((squares, losses, found))
-    norm, total = float(np.sqrt(np.sum(squares))), sum(map(float, losses), 0.0)
-    return Gradient(grads | of_layers, norm, total, _in_order(sequences, entries, found), dict(spent))
+            count("tokens/trained", _real_tokens(chunk))
+            count("tokens/padding", chunk.tokens.size - _real_tokens(chunk))
+    grads |= layers.finish()
+    losses, found = jax.device_get((losses, found))
+    return Gradient(grads, sum(map(float, losses), 0.0), _in_order(sequences, entries, found))
 
 
 def _place(body: Body, tree: Any) -> Any:

@@ -1,100 +1,87 @@
 """The policy's update: episodes and their advantages to new weights."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from models.stopwatch import Spent, Stopwatch
+from models.stopwatch import timing
 from rl.run.metrics import Metrics
 from rl.settings import Loss, Settings
-from rl.state import State
+from rl.state import Player
 from rl.update import passes
-from rl.update.fit import descend, minibatches, policy_sequences, step_metrics, token_counts
+from rl.update.fit import Batch, Fit, fit, minibatches, policy_sequences, token_counts
 from rl.update.losses import POLICY_GIVEN, PolicyLoss
-from rl.update.network import Network
 from rl.update.optimizer import Optimizer
 from rl.update.packing import Scored
 from sampling.episode import Episode
 
 
-class _Minibatch(NamedTuple):
-    """`given` has the columns of `POLICY_GIVEN`, and `counts` says how many of their tokens each episode has.
+class _Minibatch:
+    """Episodes as a policy loss knows them. `given` has the columns of `POLICY_GIVEN`."""
 
-    `versions` says how many updates the weights that sampled each token had had. It is NaN where none is recorded.
-    """
-
-    sequences: list[Scored]
-    counts: np.ndarray
-    versions: np.ndarray
-    given: dict[str, Any]
+    def __init__(self, episodes: Sequence[Episode], weights: Sequence[float]) -> None:
+        self.episodes, self.counts = episodes, token_counts(episodes)
+        self.sequences: list[Scored] = policy_sequences(episodes)
+        self.given: dict[str, Any] = dict.fromkeys(POLICY_GIVEN, np.zeros(self.counts.sum()))
+        self.given["advantage"] = np.concatenate(list(map(_advantage, episodes)))
+        self.given["weight"] = np.repeat(weights, self.counts)
+        self.given["sampler"] = np.concatenate([episode.policy_tokens("logp") for episode in episodes])
 
 
 def update_policy(
     settings: Settings,
     loss: PolicyLoss,
     optimizer: Optimizer,
-    state: State,
+    player: Player,
     episodes: Sequence[Episode],
-    advantages: Sequence[np.ndarray],
     rate: float,
-) -> tuple[State, Metrics, Spent]:
+    step: int,
+) -> tuple[Player, Metrics]:
     """`optimizer.updates` rounds over a batch's minibatches. With nothing to learn, not even momentum applies."""
-    if list(token_counts(episodes)) != list(map(len, advantages)):
-        raise ValueError("Each episode needs one advantage for each of its policy tokens.")
-    batches = _minibatches(settings, loss, episodes, advantages)
-    if not batches:
-        return state, *measure_policy(loss, state, episodes)
-    network, moments, spent = state.policy.network, state.optimizer, Stopwatch()
+    parts = _minibatches(settings, loss, episodes)
+    if not parts:
+        return player, measure_policy(loss, player, episodes, step)
 
-    def logp(network: Network, batch: _Minibatch) -> np.ndarray:
-        found, cost = passes.results(network, batch.sequences)
-        spent.add(cost)
-        return found
+    network = player.policy.network
+    with timing("update"):
+        for part in parts if player.reference is not None else ():
+            part.given["reference"] = passes.results(network.replace(params=player.reference), part.sequences)
+        for part in parts[1:]:  # The first gets its `old` from its gradient's pass.
+            part.given["old"] = passes.results(network, part.sequences)
 
-    if state.reference is not None:
-        reference = dataclasses.replace(network, params=state.reference)
-        for batch in batches:
-            batch.given["reference"] = logp(reference, batch)
-    for batch in batches[1:]:  # The first gets its `old` from its gradient's pass.
-        batch.given["old"] = logp(network, batch)
+    def latest(part: _Minibatch, so_far: Fit) -> dict[str, Any]:
+        if not so_far.results:
+            return {"fresh": np.ones(part.counts.sum())}
+        old = so_far.results[0] if part is parts[0] else part.given["old"]
+        if not loss.reads("drift"):
+            return {"old": old}
+        moved = passes.results(so_far.network, part.sequences) - old
+        return {"old": old, "drift": _episode_means(moved, part.counts)}
 
-    losses: list[float] = []
-    norms: list[float] = []
-    for index, batch in enumerate(itertools.chain(*[batches] * settings.optimizer.updates)):
-        given = batch.given | {"fresh": np.full(batch.counts.sum(), index == 0)}
-        if index and loss.reads("drift"):
-            given["drift"] = _episode_means(logp(network, batch) - given["old"], batch.counts)
-        step = descend(
-            network, optimizer, moments, batch.sequences, loss, given, rate=rate, clip=settings.optimizer.clip
-        )
-        network, moments = step.network, step.state
-        if index == 0:
-            batch.given["old"] = step.results
-        losses.append(step.loss)
-        norms.append(step.grad_norm)
-        spent.add(step.spent)
-        if not np.isfinite(step.grad_norm):
-            break
+    batches = [Batch(part.sequences, part.given, partial(latest, part)) for part in parts]
+    fitted = fit(Fit(network, player.optimizer), optimizer, loss, batches * settings.optimizer.updates, rate)
+    parts[0].given["old"] = fitted.results[0]
 
-    policy = dataclasses.replace(state.policy, params=network.params)
-    metrics = step_metrics(losses, norms) | _distances(batches, state.step, state.reference is not None)
-    return dataclasses.replace(state, policy=policy, optimizer=moments), metrics, dict(spent)
+    policy = dataclasses.replace(player.policy, params=fitted.network.params)
+    metrics = fitted.metrics() | _distances(parts, step, has_reference=player.reference is not None)
+    return player.replace(policy=policy, optimizer=fitted.optimizer_state), metrics
 
 
-def measure_policy(loss: PolicyLoss, state: State, episodes: Sequence[Episode]) -> tuple[Metrics, Spent]:
+@timing("update")
+def measure_policy(loss: PolicyLoss, player: Player, episodes: Sequence[Episode], step: int) -> Metrics:
     """The metrics of a step that leaves the policy as it is. One episode gives `logp_gap`."""
-    metrics = step_metrics([], [])
+    network = player.policy.network
+    metrics = Fit(network, player.optimizer).metrics()
     episode = next((episode for episode in episodes if len(episode.policy_tokens("turn"))), None)
     if episode is None:
-        return metrics, {}
-    batch = _minibatch([episode], [np.zeros_like(episode.policy_tokens("logp"))], np.zeros(1))
+        return metrics
+    part = _Minibatch([episode], weights=[0])
     # The gradient's programs serve, so that nothing else compiles in the middle of a run.
-    measured = passes.gradient(state.policy.network, batch.sequences, loss, batch.given)
-    batch.given["old"] = measured.results
-    return metrics | _distances([batch], state.step, has_reference=False), measured.spent
+    part.given["old"] = passes.gradient(network, part.sequences, loss, part.given).results
+    return metrics | _distances([part], step, has_reference=False)
 
 
 def token_weights(episodes: Sequence[Episode], options: Loss) -> np.ndarray:
@@ -107,33 +94,19 @@ def token_weights(episodes: Sequence[Episode], options: Loss) -> np.ndarray:
     return kept / np.maximum(denominator[options.aggregation], 1)
 
 
-def _minibatches(
-    settings: Settings, loss: PolicyLoss, episodes: Sequence[Episode], advantages: Sequence[np.ndarray]
-) -> list[_Minibatch]:
+def _minibatches(settings: Settings, loss: PolicyLoss, episodes: Sequence[Episode]) -> list[_Minibatch]:
     """Those that have something to learn from, without the episodes that cannot move the gradient."""
-    batches = []
-    for places in minibatches(episodes, settings.optimizer.minibatches):
-        weights = token_weights([episodes[place] for place in places], settings.loss)
-        chosen = {
-            place: weight
-            for place, weight in zip(places, weights, strict=True)
-            if weight and (np.any(advantages[place]) or not loss.needs_advantage)
-        }
-        if chosen:
-            own_episodes, own_advantages = [episodes[p] for p in chosen], [advantages[p] for p in chosen]
-            batches.append(_minibatch(own_episodes, own_advantages, np.array(list(chosen.values()))))
-    return batches
+    parts = []
+    for own in minibatches(episodes, settings.optimizer.minibatches):
+        weights = zip(own, token_weights(own, settings.loss), strict=True)
+        moving = {e: weight for e, weight in weights if weight and (_advantage(e).any() or not loss.needs_advantage)}
+        if moving:
+            parts.append(_Minibatch(list(moving), list(moving.values())))
+    return parts
 
 
-def _minibatch(episodes: Sequence[Episode], advantages: Sequence[np.ndarray], weights: np.ndarray) -> _Minibatch:
-    counts = token_counts(episodes)
-    given = dict.fromkeys(POLICY_GIVEN, np.zeros(counts.sum()))
-    given["advantage"] = np.concatenate(advantages)
-    given["weight"] = np.repeat(weights, counts)
-    given["sampler"] = np.concatenate([episode.policy_tokens("logp") for episode in episodes])
-    marks = (episode.annotations.get("version", {}).get("values", np.nan) for episode in episodes)
-    versions = np.concatenate([np.broadcast_to(mark, count) for mark, count in zip(marks, counts, strict=True)])
-    return _Minibatch(policy_sequences(episodes), counts, versions, given)
+def _advantage(episode: Episode) -> np.ndarray:
+    return np.array(episode.annotations["advantage"]["values"])
 
 
 def _episode_means(flat: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -142,14 +115,22 @@ def _episode_means(flat: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.bincount(owner, flat)[owner] / counts[owner]
 
 
-def _distances(batches: Sequence[_Minibatch], updates: int, has_reference: bool) -> Metrics:
+def _distances(parts: Sequence[_Minibatch], step: int, has_reference: bool) -> Metrics:
     """How far the weights before the update are from the sampler's, and from the reference."""
-    old, sampler, reference = (
-        np.concatenate([batch.given[name] for batch in batches]) for name in ("old", "sampler", "reference")
-    )
-    stale = np.concatenate([batch.versions for batch in batches]) < updates
-    gaps = {"logp_gap": np.abs(old - sampler)[~stale], "lag/logp_gap": np.abs(old - sampler)[stale]}
-    metrics = {name: float(gap.mean()) for name, gap in gaps.items() if len(gap)}
+
+    def column(name: str) -> np.ndarray:
+        return np.concatenate([part.given[name] for part in parts])
+
+    def versions(episode: Episode) -> np.ndarray:
+        """How many updates the weights that sampled each token had had."""
+        marks = episode.annotations.get("version", {}).get("values", step)
+        return np.broadcast_to(marks, len(episode.policy_tokens("turn")))
+
+    is_stale = np.concatenate([versions(episode) for part in parts for episode in part.episodes]) < step
+    gap = np.abs(column("old") - column("sampler"))
+    gaps = {"logp_gap": gap[~is_stale], "lag/logp_gap": gap[is_stale]}
+    metrics = {name: float(own.mean()) for name, own in gaps.items() if len(own)}
     if has_reference:
-        metrics["kl"] = float(np.mean(np.expm1(reference - old) + old - reference))
+        below = column("reference") - column("old")
+        metrics["kl"] = float(np.mean(np.expm1(below) - below))
     return metrics

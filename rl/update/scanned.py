@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from models.attention.tree import Memory
-from models.programs import Programs, Traces, trace, trace_squares, trace_zeros
+from models.programs import Programs, Traces, trace, trace_zeros
 from models.sharding import gathered, shardings, shards, stacked
 from models.transformer import Params, Transformer, abstract_params
 from rl.update import ops
@@ -141,7 +141,6 @@ class Scanned:
                 programs[f"layers backward {size}"] = trace(backward, inputs, outputs, ("sums", "d_table"))
         if sums:
             programs["unload layer"] = trace(_get, (sums.grads, 0), params)
-            programs["squares stack"] = trace_squares(sums.grads)
         return programs
 
     def __init__(self, network: Network, programs: Programs, learning: bool) -> None:
@@ -164,9 +163,8 @@ class Scanned:
         self.sums, d_table = self.programs[f"layers backward {chunk.size}"](*inputs)
         return d_table
 
-    def finish(self) -> tuple[Params, list[Array]]:
-        """Each layer's gradient, and numbers that sum to the squared length of them all."""
+    def finish(self) -> Params:
+        """Each layer's gradient."""
         stack = self.sums.grads
         del self.stack, self.memory, self.tapes, self.sums  # This makes room for the copies.
-        grads = {name: self.programs["unload layer"](stack, index) for index, name in enumerate(self.names)}
-        return grads, [self.programs["squares stack"](stack)]
+        return {name: self.programs["unload layer"](stack, index) for index, name in enumerate(self.names)}

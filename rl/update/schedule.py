@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import Any
 
 import optax
 
@@ -11,10 +12,10 @@ SMALL = 0.01
 """A schedule that never passes this was probably written as a rate."""
 
 
-def factor(settings: Settings, done: int, first: int = 0) -> float:
-    """The share of the learning rate that applies after `done` steps. The ramp begins after `first` of them."""
+def rate(settings: Settings, done: int, transform: Any, peak: float, first: int = 0) -> float:
+    """What scales the updates after `done` steps. The ramp begins after `first`. A `transform` has its own `peak`."""
     ramp = min(1, (done - first + 1) / max(settings.optimizer.ramp_steps, 1))
-    return max(ramp, 0) * _scheduled(settings.optimizer, settings.steps, done)
+    return max(ramp, 0) * _scheduled(settings.optimizer, settings.steps, done) * (1 if transform else peak)
 
 
 def check_schedule(settings: Settings) -> None:

@@ -1,6 +1,5 @@
 """The warm-up's examples: a suite's demonstrations, played through its real environment."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from random import Random
@@ -8,20 +7,25 @@ from typing import Any
 
 from envs.protocol import Call, Suite, Task
 from envs.tools import FAULTS
+from rl.run.alarms import Once
 from sampling.chat.tokens import Chat
 from sampling.episode import Episode
 from sampling.playing.game_runner import demonstrate_game
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling, Seats
 
-_log = logging.getLogger(__name__)
-
 ATTEMPTS = 3
 """How often a demonstration is played while a tool fails in it, since a service may fail now and then."""
 
 
 def play_demonstrations(
-    suite: Suite, tasks: Sequence[Task], random: Random, chat: Chat, limits: Sampling, seats: Seats | None = None
+    suite: Suite,
+    tasks: Sequence[Task],
+    random: Random,
+    chat: Chat,
+    limits: Sampling,
+    seats: Seats | None = None,
+    once: Once | None = None,
 ) -> list[Episode]:
     """An episode for each task that has a demonstration within the limits, and with no error's text to learn from."""
     assert suite.demonstrate is not None
@@ -31,12 +35,12 @@ def play_demonstrations(
         draw = (random.getrandbits(64),) if seats else ()  # For the seats that functions play.
         episodes += _play(Request(suite.env, task, draw=draw, seats=seats or {}), replies, chat, limits)
     _check_calls(episodes)
-    if cut := [episode.task.id for episode in episodes if episode.end == "length"]:
-        _log.warning(
-            "Demonstrations of %s are left out: a reply overruns sampling.max_turn_tokens or max_context.", cut
-        )
-    if failed := [episode.task.id for episode in episodes if _failed_calls(episode)]:
-        _log.warning("Demonstrations of %s are left out: a tool failed in them.", failed)
+    left_out = {
+        "a reply overruns sampling.max_turn_tokens or max_context": [e.task.id for e in episodes if e.end == "length"],
+        "a tool failed in them": [episode.task.id for episode in episodes if _failed_calls(episode)],
+    }
+    warnings = {f"Demonstrations are left out: {why}.": f" They are of {ids}." for why, ids in left_out.items() if ids}
+    (once or Once()).warn("In the warm-up", warnings)
     played = [e for e in episodes if e.turns and e.end not in ("length", "error") and not _failed_calls(e)]
     if not played:
         cause = next((episode.error for episode in episodes if episode.error), "")

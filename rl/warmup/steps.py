@@ -8,15 +8,16 @@ from random import Random
 import numpy as np
 
 from envs.protocol import Suite
-from models.stopwatch import Stopwatch
-from rl.learner import Learner
+from models.stopwatch import measuring
+from rl.policy import Policy
 from rl.run import hosts
-from rl.run.metrics import Metrics, spending
+from rl.run.alarms import Once
+from rl.run.metrics import SPENT, Metrics
 from rl.run.workdir import locate
 from rl.settings import Settings
 from rl.sources.order import batch_places
-from rl.state import State, free
-from rl.update.fit import descend, policy_sequences
+from rl.state import Player, State, free
+from rl.update.fit import Batch, Fit, fit, policy_sequences
 from rl.update.heads import TokenHead
 from rl.update.losses import cross_entropy
 from rl.update.optimizer import make_optimizer
@@ -25,23 +26,24 @@ from rl.warmup.demonstrations import play_demonstrations
 from rl.warmup.stored import best_episodes, file_chats
 from sampling.chat.tokens import Chat
 from sampling.decoding.scheduler import Interrupted
+from sampling.settings import SHARED
 
 Batches = Callable[[int], list[Scored]]
 """The sequences of each step."""
 
 
 def warm_up(
-    learner: Learner, suite: Suite, state: State, interrupted: Callable[[], bool]
+    settings: Settings, suite: Suite, state: State, start: Callable[[Policy], State], interrupted: Callable[[], bool]
 ) -> Iterator[tuple[State, Metrics]]:
-    """The state and the metrics after each step of AdamW. The last state is step 0 of RL."""
-    settings, options, policy = learner.settings, learner.settings.warmup, state.policy
+    """The state and the metrics after each step of AdamW. The last state is the one with which RL is to `start`."""
+    options, policy = settings.warmup, state.policy
     if not options.steps:
         return
     batches = _batches(settings, suite, policy.sampler.chat)
-    network = dataclasses.replace(policy.network, head=TokenHead(1.0))
+    network = policy.network.replace(head=TokenHead(1.0))
     adam = make_optimizer(policy.body, policy.network.head, settings.optimizer)
-    free((state.optimizer, state.reference, state.critic, state.players))
-    state = State(state.step, policy, adam.start(policy.params), None)
+    free(state.players, keeping=policy)
+    moments = adam.start(policy.params)
 
     def checked_batch(step: int) -> list[Scored]:
         if interrupted():
@@ -51,32 +53,31 @@ def warm_up(
     for step in range(1, options.steps + 1):
         sequences = hosts.on_first(functools.partial(checked_batch, step))
         tokens = sum(len(sequence.places) for sequence in sequences)
-        given = {"weight": np.full(tokens, 1 / tokens)}
+        batch = Batch(sequences, {"weight": np.full(tokens, 1 / tokens)})
         # The decay keeps the last few examples from deciding how often the policy calls a tool.
         rate = options.learning_rate * min(1, 2 * (1 - (step - 1) / options.steps))
-        clock = Stopwatch()
-        with clock.timing("update"):
-            done = descend(
-                network, adam, state.optimizer, sequences, cross_entropy, given, rate=rate, clip=settings.optimizer.clip
-            )
-        network = done.network
-        state = State(state.step, dataclasses.replace(policy, params=network.params), done.state, None)
+        with measuring() as spent:
+            network, moments, (loss,), (norm,), _ = fit(Fit(network, moments), adam, cross_entropy, [batch], rate)
+
+        policy = dataclasses.replace(policy, params=network.params)
+        state = State(0, {SHARED: Player(policy, moments)})
         if step == options.steps:
-            free(state.optimizer)
-            state = learner.start(state.policy)
-        metrics = {"step": step, "loss": done.loss, "grad_norm": done.grad_norm, **spending(clock, done.spent)}
+            free(moments)
+            state = start(policy)
+        metrics = {"step": step, "loss": loss, "grad_norm": norm, **dict.fromkeys(SPENT, 0.0), **spent}
         yield state, {f"warmup/{name}": value for name, value in metrics.items()}
 
 
 def _batches(settings: Settings, suite: Suite, chat: Chat) -> Batches:
     """Only the first host calls what this returns, and so only it reads `warmup.path`."""
-    options = settings.warmup
+    options, once = settings.warmup, Once()
 
     def demonstrated(step: int) -> list[Scored]:
         places = batch_places(len(suite.train), settings.seed, "warmup", step, options.examples)
         random = Random(f"{settings.seed} warmup {step}")
         tasks = [suite.train[place] for place in places]
-        return policy_sequences(play_demonstrations(suite, tasks, random, chat, settings.sampling, settings.seats))
+        episodes = play_demonstrations(suite, tasks, random, chat, settings.sampling, settings.seats, once)
+        return policy_sequences(episodes)
 
     @functools.cache
     def examples() -> list[list[Scored]]:

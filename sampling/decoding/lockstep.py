@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 
 from models.programs import Programs
 from models.sharding import spec
-from models.stopwatch import Stopwatch
+from models.stopwatch import timing
 from models.transformer import Params
 from sampling.decoding.distribution import Distribution
 from sampling.decoding.engine import Decoded
@@ -70,9 +70,8 @@ class Lockstep:
         replicas: Mapping[int, Replica],
         scheduler: Scheduler,
         stop_table: Callable[[Any, frozenset[str] | None], jax.Array],
-        spent: Stopwatch,
     ) -> None:
-        self.layout, self.programs, self.weights, self.spent = layout, programs, weights, spent
+        self.layout, self.programs, self.weights = layout, programs, weights
         self.replicas, self.scheduler, self.stop_table = replicas, scheduler, stop_table
         self.devices = {device.id: device for device in layout.model.mesh.local_devices}
         self.each_device = NamedSharding(layout.model.mesh, spec("devices"))
@@ -108,7 +107,7 @@ class Lockstep:
             for rollout in self.replicas[number].record(out):
                 self.scheduler.park(self.replicas[number], rollout)
         if not last.pending:
-            with self.spent.timing("tools"):
+            with timing("tools"):
                 self.scheduler.gather(idle=not last.rows)
             if not last.rows:
                 self.player = next(self.players)
@@ -136,13 +135,13 @@ class Lockstep:
     def _prefill(self, needs: Needs) -> None:
         if needs.copies:
             pairs = self._inputs(Replica.page_pairs, self.layout.empty_copies())
-            with self.spent.timing("prefill"):
+            with timing("prefill"):
                 self.pool = self.programs["copy"](self.pool, pairs)
         left, sizes = needs.pieces, self.layout.prefill_sizes
         while left > 0:
             size = max((size for size in sizes if size - size // 4 <= left), default=sizes[0])
             pieces = self._inputs(lambda replica: replica.next_pieces(size), self.layout.empty_pieces(size))  # noqa: B023
-            with self.spent.timing("prefill"):
+            with timing("prefill"):
                 jax.block_until_ready(self.pool)  # The next batch was built while the device ran the last.
                 self.pool = self.programs[f"prefill {size}"](self.weights[self.player], self.pool, pieces)
             left -= size
@@ -152,9 +151,9 @@ class Lockstep:
         size = min(size for size in self.layout.decode_sizes if size >= rows)
         slots = self._inputs(lambda replica: replica.slots(size), self.layout.empty_slots(size))
         stops = self._place(list(self.stops.values()))
-        with self.spent.timing("prefill"):
+        with timing("prefill"):
             jax.block_until_ready(self.pool)
-        with self.spent.timing("decode"):
+        with timing("decode"):
             self.pool, out = self.programs[f"decode {size}"](self.weights[self.player], self.pool, slots, stops, how)
             jax.block_until_ready(out)
 

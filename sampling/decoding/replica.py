@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from models.stopwatch import Stopwatch
+from models.stopwatch import count
 from sampling.decoding.engine import Decoded, Pieces, Slots
 from sampling.decoding.kv_cache import Lease, Prefixes
 from sampling.decoding.layout import STEPS, Layout
@@ -46,11 +46,11 @@ class Replica:
         self.waiting: deque[Rollout] = deque()
         self.parked: dict[Rollout, float] = {}
         self.ready: dict[Rollout, None] = {}
-        self.begin(Stopwatch(), None)
+        self.begin(None)
 
-    def begin(self, spent: Stopwatch, version: int | None) -> None:
+    def begin(self, version: int | None) -> None:
         """Starts on a set of weights, with an empty cache."""
-        self.spent, self.version = spent, version
+        self.version = version
         self.cache = Prefixes(self.layout.pages, self.layout.model.backend.page)
         self.leases: dict[Rollout, Lease] = {}
         self.pending: list[Rollout] = []
@@ -121,7 +121,7 @@ class Replica:
             batch.table[index, : len(table)] = table
             batch.tokens[index, : len(tokens)] = tokens
             batch.position[index, : len(tokens)] = start + offsets[: len(tokens)]
-            self.spent["tokens/prefill"] += len(tokens)
+            count("tokens/prefill", len(tokens))
         return batch
 
     def slots(self, size: int) -> Slots:
@@ -140,13 +140,13 @@ class Replica:
         """Ends the batch with what it decoded. Returns the episodes whose turn is over, which are no longer ready."""
         columns = (column.tolist() for column in (out.count, out.state, out.tokens, out.logp, out.entropy))
         over = []
-        for rollout, count, state, tokens, logp, entropy in zip(self.batch, *columns, strict=False):
+        for rollout, length, state, tokens, logp, entropy in zip(self.batch, *columns, strict=False):
             rollout.stop_state = 0 if state == STOPPED else state
-            if rollout.extend(tokens[:count], logp[:count], entropy[:count], state == STOPPED, self.version):
+            if rollout.extend(tokens[:length], logp[:length], entropy[:length], state == STOPPED, self.version):
                 over.append(rollout)
                 del self.ready[rollout]
-            self.cache.commit(self.leases[rollout], self.leases[rollout].length + count)
-            self.spent["tokens/decode"] += count
+            self.cache.commit(self.leases[rollout], self.leases[rollout].length + length)
+            count("tokens/decode", length)
         self.batch = {}
         return over
 
@@ -175,7 +175,7 @@ class Replica:
                 if rollout not in self._resident:
                     self.release(rollout)
                 return False
-            self.spent["tokens/evicted"] += self.leases[victim].length
+            count("tokens/evicted", self.leases[victim].length)
             self.release(victim)
         return True
 

@@ -10,6 +10,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from envs.chat.messages import read_chat
 from envs.faults import Fault, failed
 from envs.game import Cue, Game
 from envs.protocol import End, Message, Outcome, Prompt, PromptTooLong, Refused, Reply, Rewards, Step
@@ -20,7 +21,7 @@ from sampling.playing.rollout import Rollout
 from sampling.settings import Request, Sampling, player_of
 
 
-class Table:
+class Play:
     """What the seats of one play share.
 
     Attributes:
@@ -67,37 +68,38 @@ class Table:
 
 
 class Seat(Rollout):
-    """One seat's episode in progress. Its environment and its lane are the table's."""
+    """One seat's episode in progress. Its environment and its lane are the play's."""
 
-    def __init__(self, table: Table, name: str, chat: Chat, settings: Sampling) -> None:
-        self.table, self.seat = table, name
-        super().__init__(dataclasses.replace(table.request, draw=(*table.request.draw, name)), chat, settings)
-        self.player = player_of(table.request.seats, name)
+    def __init__(self, play: Play, name: str, chat: Chat, settings: Sampling) -> None:
+        self.play, self.seat = play, name
+        self._told: Sequence[Message] = ()
+        super().__init__(dataclasses.replace(play.request, draw=(*play.request.draw, name)), chat, settings)
+        self.player = player_of(play.request.seats, name)
 
     @property
     def env(self) -> Any:
-        return self.table.game
+        return self.play.game
 
     @env.setter
     def env(self, game: Any) -> None:
-        self.table.game = game
+        self.play.game = game
 
     @property
     def lane(self) -> Any:
-        return self.table.lane
+        return self.play.lane
 
     @lane.setter
     def lane(self, lane: Any) -> None:
-        self.table.lane = lane
+        self.play.lane = lane
 
     @property
     def moves(self) -> bool:
-        return self.table.mover is self
+        return self.play.mover is self
 
     def between_turns(self) -> Job[list[Rollout]]:
         """Plays on to a model's next turn. Returns the other seats that now move, or that have their episodes."""
         yield from super().between_turns()
-        others = (seat for seat in self.table.seats.values() if seat is not self)
+        others = (seat for seat in self.play.seats.values() if seat is not self)
         return [seat for seat in others if seat.moves or seat.episode]
 
     def _open(self) -> Job[End | None]:
@@ -109,21 +111,24 @@ class Seat(Rollout):
     def _respond(self) -> Job[End | None]:
         reply = self._end_turn()
         cue = yield from self._cue("step", self.seat, reply, self._clip)
-        early = self.table.early.pop(str(self.seat), {})
+        early = self.play.early.pop(str(self.seat), {})
         self._record_turn(reply, Step(calls=cue.calls, rewards=early))
+        told = read_chat(self._told, "The prompt", any_role=True)
+        heard = "\n".join(message["content"] for message in told if message["role"] != "system")
+        self.turns[-1] = dataclasses.replace(self.turns[-1], heard=heard)
         return (yield from self._follow(cue))
 
     def _follow(self, cue: Cue) -> Job[End | None]:
         """Lets functions take their turns, until a model moves or the play ends."""
-        table = self.table
+        play = self.play
         while True:
-            table.pay(cue.rewards)
+            play.pay(cue.rewards)
             if cue.seat is None or cue.prompt is None:
                 return "done"
-            table.check_known(cue.seat)
-            if cue.seat in table.seats:
-                table.mover = table.seats[cue.seat]
-                return table.mover._prompted(cue.prompt, cue.state)
+            play.check_known(cue.seat)
+            if cue.seat in play.seats:
+                play.mover = play.seats[cue.seat]
+                return play.mover._prompted(cue.prompt, cue.state)
             if (text := (yield from self._ask_function(cue.seat, cue.prompt))) is None:
                 return "turns"
             clip = partial(self.chat.clip, limit=self.settings.max_result_tokens)
@@ -135,24 +140,25 @@ class Seat(Rollout):
         return cue
 
     def _prompted(self, prompt: Prompt, state: str | None) -> End | None:
+        self._told = prompt.messages
         if self.turns:
             return self._observe(Step(prompt=dataclasses.replace(prompt, follows=len(self.turns) - 1), state=state))
         try:
             self._begin(prompt, state)
         except PromptTooLong:
             # Another seat's words may have made it so, and that seat must not escape its score by being long.
-            if any(seat.turns for seat in self.table.seats.values()):
+            if any(seat.turns for seat in self.play.seats.values()):
                 return "context"
             raise
         return None
 
     def _ask_function(self, name: str, prompt: Prompt) -> Job[str | None]:
         """A function's reply, or None if it has used its turns."""
-        request, view = self.table.request, self.table.views[name]
-        turn = self.table.function_turns[name]
+        request, view = self.play.request, self.play.views[name]
+        turn = self.play.function_turns[name]
         if turn == self.settings.max_turns:
             return None
-        self.table.function_turns[name] += 1
+        self.play.function_turns[name] += 1
         view += prompt.messages
         function: Any = request.seats[name]
         text = yield self.lane, partial(function, list(view), Random(request.key((name, turn)).tobytes()))
@@ -167,18 +173,18 @@ class Seat(Rollout):
             raise Refused(f"{game}.score() returned {outcome!r:.60}; expected {{seat: envs.Outcome}}.")
         if any(own.steps is not None for own in outcome.values()):
             raise Refused(f"{game}.score() sets Outcome.steps, which would erase what its cues paid. Use Cue.rewards.")
-        self.table.finish(end, outcome)
+        self.play.finish(end, outcome)
 
     def _fail(self, end: End, fault: Fault) -> None:
         """A step fails on the last reply, so other seats are left out. The score may fail on that of any seat."""
         outcomes = {}
-        for name, seat in self.table.seats.items():
-            had_part = seat is self or (self.table.is_over and seat.turns)
+        for name, seat in self.play.seats.items():
+            had_part = seat is self or (self.play.is_over and seat.turns)
             outcomes[name] = failed(fault if had_part else fault._replace(whose="world"), Outcome())
-        self.table.finish(end, outcomes)
+        self.play.finish(end, outcomes)
 
     def _call(self, method: str, *args: Any) -> tuple[Any, Callable[[], Any]]:
-        self.table.is_over = method == "score"
+        self.play.is_over = method == "score"
         return super()._call(method, *args)
 
 
@@ -186,7 +192,7 @@ def first_rollout(request: Request, chat: Chat, settings: Sampling) -> Rollout:
     """The rollout that opens a request. In a game any seat can, and it hands on to the one that moves first."""
     if not request.seats:
         return Rollout(request, chat, settings)
-    return next(iter(Table(request, chat, settings).seats.values()))
+    return next(iter(Play(request, chat, settings).seats.values()))
 
 
 def demonstrate_game(
@@ -195,15 +201,15 @@ def demonstrate_game(
     """The episodes in which each seat writes its `replies`, played through the real game with no model."""
     if not isinstance(replies, Mapping) or any(isinstance(own, str) for own in replies.values()):
         raise ValueError(f"`demonstrate` returned {replies!r:.80}; a game needs a list of replies for each seat.")
-    table = Table(request, chat, settings)
-    next(iter(table.seats.values())).advance()
-    while seat := table.mover:
+    play = Play(request, chat, settings)
+    next(iter(play.seats.values())).advance()
+    while seat := play.mover:
         if left := replies.get(str(seat.seat), ())[len(seat.turns) :]:
             seat.write(left[0])
         else:
-            table.finish("turns", {})
+            play.finish("turns", {})
             seat.close()
-    return [seat.episode for seat in table.seats.values() if seat.episode]
+    return [seat.episode for seat in play.seats.values() if seat.episode]
 
 
 def _added(paid: Rewards, more: Rewards) -> Rewards:

@@ -307,13 +307,10 @@ class Rollout:
         return quotes_its_stop(self._opened + self.chat.decode(self._reply), self.prompt.stop)
 
     def _fingerprint(self) -> str:
-        """A hash of `repr(self.context)`, for which each token is read once."""
-        if new := self.context[self._digested :]:
-            self._digest.update(f"{', ' if self._digested else '['}{repr(new)[1:-1]}".encode())
-            self._digested += len(new)
-        closed = self._digest.copy()
-        closed.update(b"]")
-        return closed.hexdigest()
+        """A hash of the context, for which each token is read once."""
+        self._digest.update(array("i", self.context[self._digested :]))
+        self._digested = len(self.context)
+        return self._digest.hexdigest()
 
     def _clip(self, text: str) -> str:
         clipped = self.chat.clip(text, self.settings.max_result_tokens)

@@ -14,7 +14,6 @@ from envs.faults import Fault, failed
 from envs.protocol import End, Env, Message, Outcome, Prompt, PromptTooLong, Step, Unavailable
 from envs.runtime.deadline import Lane
 from envs.runtime.user_code import explain
-from models.stopwatch import Spent
 from sampling.chat.tokens import CUT
 from sampling.decoding.distribution import Distribution
 from sampling.episode import Episode, ScoredTurn, finished, scored_turn
@@ -37,11 +36,11 @@ class Remote:
         self._client = Client(base_url, model, key_env, settings.timeout, retries=2)
         self._settings, self._template, self._stopped = settings, template, threading.Event()
 
-    def play(self, requests: Sequence[Request], how: Distribution) -> tuple[list[Episode], Spent]:
+    def play(self, requests: Sequence[Request], how: Distribution) -> list[Episode]:
         """An episode for each request, `sampling.slots` at a time."""
         with ThreadPoolExecutor(self._settings.slots or SLOTS) as pool:
             try:
-                return list(pool.map(partial(self._episode, how=how), requests)), {}
+                return list(pool.map(partial(self._episode, how=how), requests))
             except BaseException:
                 self._stopped.set()
                 raise

@@ -62,7 +62,7 @@ def test_a_servers_native_calls_are_run_and_answered_by_id(env, monkeypatch):
     monkeypatch.setenv("THE_KEY", endpoint.api_key)
     env = partial(env, turn_rewards={"found": evidence_found}, outcome_rewards={"right": exact_match})
     requests = [Request(env, Task("t", "Where?", ("Lima",)))]
-    (episode,), _ = Remote(endpoint.base_url, "any", "THE_KEY", Sampling(), Template()).play(requests, Distribution())
+    (episode,) = Remote(endpoint.base_url, "any", "THE_KEY", Sampling(), Template()).play(requests, Distribution())
     assert (episode.reward(), episode.end, len(episode.turns)) == (2, "done", 2)
     _, call, result = seen[1]
     assert result["tool_call_id"] == call["tool_calls"][0]["id"] and "Lima" in result["content"]
@@ -80,7 +80,7 @@ def test_a_chat_that_outgrows_the_servers_context_ends_its_episode():
         return to_completion(request, None, Reply("<echo>a</echo> and more", 5, cut=True))
 
     url = Server().open(complete, "any").base_url
-    (episode,), _ = Remote(url, "any", None, Sampling(), Template()).play(
+    (episode,) = Remote(url, "any", None, Sampling(), Template()).play(
         [Request(tiny.tool_env(), tiny.TASKS[0])], Distribution()
     )
     assert (episode.end, episode.turns[0].reply.text, episode.valid) == ("context", "<echo>a</echo>", True)

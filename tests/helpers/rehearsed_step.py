@@ -10,6 +10,7 @@ import numpy as np
 
 from models.backend import REHEARSAL
 from models.sharding import shardings
+from models.stopwatch import measuring
 from rl.groups import advantages
 from rl.policy import load_policy
 from rl.update import passes
@@ -35,7 +36,9 @@ def main(kind, keys):
     policy = load_policy(tiny.settings(model__dtype="float32", model__attention="xla", **long, **sizes, **keys))
     policy = dataclasses.replace(policy, params=jax.device_put(jax.device_get(plain.params), shardings(policy.params)))
 
-    (expected, oracle), (episodes, found) = step(plain), step(policy)
+    expected, oracle = step(plain)
+    with measuring() as spent:
+        episodes, found = step(policy)
     sampled = np.concatenate([episode.policy_tokens("logp") for episode in episodes])
     packs = policy.body.packer.pack(policy_sequences(episodes))
     figures = {
@@ -46,7 +49,7 @@ def main(kind, keys):
         "logp_gap": float(np.abs(found.results - sampled).max()),
         "distance": tiny.distance(found.grads, oracle.grads),
     }
-    print(json.dumps(figures | found.spent))
+    print(json.dumps(figures | spent))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ CALLS = ["<echo>a</echo>", "<echo>b</echo>", "<answer>c</answer>"]
 
 def sample(env, count, replies=CALLS, **options):
     script = [tiny.policy().sampler.chat.encode(reply) for reply in replies]
-    return play(tiny.policy(), [Request(env, TASK, sample=n, script=script, **options) for n in range(count)])[0]
+    return play(tiny.policy(), [Request(env, TASK, sample=n, script=script, **options) for n in range(count)])
 
 
 def results(episodes):

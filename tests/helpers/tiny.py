@@ -13,12 +13,14 @@ import numpy as np
 from envs import Env, Outcome, Prompt, Step, Suite, Task, ToolEnv
 from experiments.config import default_config, to_settings
 from models import lora
+from models.stopwatch import measuring
+from rl import Trainer
 from rl.policy import load_policy, play
 from rl.update import passes
 from rl.update.heads import TokenHead
 from sampling.decoding.layout import Layout
 from sampling.sampler import Sampler
-from sampling.settings import Forks, Request
+from sampling.settings import SHARED, Forks, Request
 
 WORDS = ("<echo>", "</echo>", "<answer>", "</answer>", "<think>", "</think>", "planet", "</", "/q", ">\n", "x</", "q>.")
 TASKS = [Task(f"qa:{n}", f"Question number {n}, asked at some length?", ("Lima",)) for n in range(6)]
@@ -105,6 +107,16 @@ def policy(**changes):
     return load_policy(settings(**changes))
 
 
+def player(state):
+    return state.players[SHARED]
+
+
+def started(settings, policy, suite=None):
+    """A trainer and its first state, with a copy of a policy."""
+    trainer = Trainer(settings, suite or chatter(), policy.body)
+    return trainer, trainer.start(policy.copy())
+
+
 def limited(**limits):
     """The shared policy under other sampling limits."""
     shared = policy()
@@ -120,11 +132,13 @@ def resampling(policy, model, chat, **limits):
 def measured(policy, env, tasks, samples, forks=Forks()):  # noqa: B008
     """The episodes of `policy.sample(..., seed=0)`, and what they took."""
     groups = enumerate(tasks)
-    return play(policy, [Request(env, task, g, n, (0, "sample"), forks) for g, task in groups for n in range(samples)])
+    requests = [Request(env, task, g, n, (0, "sample"), forks) for g, task in groups for n in range(samples)]
+    with measuring() as spent:
+        return play(policy, requests), spent
 
 
 def logp(policy, sequences, temperature):
-    return passes.results(dataclasses.replace(policy.network, head=TokenHead(temperature)), sequences)[0]
+    return passes.results(dataclasses.replace(policy.network, head=TokenHead(temperature)), sequences)
 
 
 def scripted(env, *turns, using=None, task=TASKS[0]):
@@ -132,7 +146,7 @@ def scripted(env, *turns, using=None, task=TASKS[0]):
     using = using or policy()
     encode = using.sampler.chat.encode
     script = [[t for part in ([turn] if isinstance(turn, str) else turn) for t in encode(part)] for turn in turns]
-    return play(using, [Request(env, task, script=script)])[0][0]
+    return play(using, [Request(env, task, script=script)])[0]
 
 
 def template(family):

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rl.learner import Learner
+from models.stopwatch import measuring
 from rl.policy import load_policy
+from rl.update.optimizer import Optimizer
 from sampling import Source
+from sampling.settings import SHARED
 from tests.helpers import tiny
 
 
@@ -50,23 +52,24 @@ def loaded(model, mesh, packing):
 
 def learn(settings, prepare=lambda state: state, advantages=None):
     """The states before (on the host) and after an update, its metrics, and each step's weights and gradient."""
-    policy, steps = loaded(settings.model, settings.mesh, settings.packing), []
-    policy = dataclasses.replace(policy, params=jax.tree.map(jnp.copy, policy.params))
-    learner = Learner.of(settings, policy.body)
-    apply = type(learner.optimizer).apply
+    trainer, state = tiny.started(settings, loaded(settings.model, settings.mesh, settings.packing))
+    apply, steps = Optimizer.apply, []
 
     def spy(self, params, optimizer, grads, *rest):
         steps.append(jax.tree.map(np.array, (params, grads)))
         return apply(self, params, optimizer, grads, *rest)
 
-    state = prepare(learner.start(policy))
-    before = jax.tree.map(np.array, (state.policy.params, state.reference or state.policy.params, state.policy.base))
-    with mock.patch.object(type(learner.optimizer), "apply", spy):
-        state, metrics, spent = learner.update(state, batch()[0], advantages or batch()[1])
+    state = prepare(state)
+    before = jax.tree.map(
+        np.array, (state.policy.params, tiny.player(state).reference or state.policy.params, state.policy.base)
+    )
+    with mock.patch.object(Optimizer, "apply", spy), measuring() as spent:
+        state, metrics = trainer.update(state, batch()[0], advantages or batch()[1])
     return before, state, metrics | spent, steps
 
 
 def moved(state):
     params = jax.tree.map(lambda x: x + 0.02 * jnp.cos(jnp.arange(x.size)).reshape(x.shape), state.policy.params)
     params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, state.policy.params))
-    return dataclasses.replace(state, policy=dataclasses.replace(state.policy, params=params))
+    player = tiny.player(state).replace(policy=dataclasses.replace(state.policy, params=params))
+    return state.replace(players={SHARED: player})

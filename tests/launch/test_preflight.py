@@ -15,7 +15,6 @@ from experiments.config import load_config, to_settings
 from launch import hlo, phases, preflight
 from models.backend import REHEARSAL
 from models.chips import CHIPS
-from rl.learner import Learner
 from rl.policy import load_policy, open_model
 from rl.settings import Settings
 from rl.update.layerwise import Layerwise
@@ -60,10 +59,13 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind)
     keys = {"model.lora_rank": "2", "loss.kl": "0.1", "mesh.tensor": "2", "model.width": "16", "critic.level": "turn"}
     settings = to_settings(load_config("smoke", [*keys.items(), ("model.attention", "xla")]))
     policy = load_policy(settings)
-    learner = Learner.of(settings, policy.body)
-    state, real = learner.start(policy), {}
-    real |= {"weights": (policy.params, policy.base), "adam": state.optimizer, "reference": state.reference}
-    real |= {"critic": state.critic, "seats": state.players, "reward_models": {}}
+    (trainer, state), real = tiny.started(settings, policy), {}
+    real |= {
+        "weights": (policy.params, policy.base),
+        "adam": tiny.player(state).optimizer,
+        "reference": tiny.player(state).reference,
+    }
+    real |= {"critic": tiny.player(state).critic, "seats": state.seats, "reward_models": {}}
     layers = Layerwise if kind == "cpu" else Scanned
     run, backward = Lockstep.run, layers.backward
 
@@ -83,8 +85,7 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind)
     monkeypatch.setattr(Lockstep, "run", sampling)
     monkeypatch.setattr(layers, "backward", learning)
     episodes = policy.sample(tiny.Chatter, tiny.TASKS, 4, seed=0)
-    episodes, _ = learner.with_values(state, episodes)
-    learner.update(state, episodes, [np.ones(len(episode.policy_tokens("turn"))) for episode in episodes])
+    trainer.update(state, episodes, [np.ones(len(episode.policy_tokens("turn"))) for episode in episodes])
     planned = phases.plan(settings, policy.body, policy.sampler.layout)
     counted = planned["gradient"].held | planned["decode"].held
     assert {name: phases.per_chip(tree) for name, tree in real.items()} == {

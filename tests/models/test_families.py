@@ -15,6 +15,7 @@ from experiments import runs
 from models import huggingface, lora
 from models.backend import REHEARSAL
 from models.scratch import scratch_tokenizer
+from models.stopwatch import measuring
 from rl.policy import load_policy
 from rl.run.weights import trained_weights
 from rl.update import passes
@@ -67,14 +68,15 @@ def assert_matches_torch(policy, out):
     episodes = policy.sample(tiny.Chatter, tiny.TASKS[:2], 3, seed=0)
     sequences, sampled = policy_sequences(episodes), np.concatenate([e.policy_tokens("logp") for e in episodes])
     weight = np.random.default_rng(0).uniform(0.1, 1, len(sampled))
-    found = passes.gradient(policy.network, sequences, cross_entropy, {"weight": weight})
+    with measuring() as spent:
+        found = passes.gradient(policy.network, sequences, cross_entropy, {"weight": weight})
     logp, grads = oracle(policy, sequences, weight, out)
     if policy.base is not None:
         base, adapters = jax.device_get((policy.base, policy.params))
         (grads,) = jax.vjp(functools.partial(lora.merge, base), adapters)[1](grads)
     worst = max(jax.tree.leaves(jax.tree.map(tiny.distance, found.grads, grads)))
     print(f"logp_gap {np.abs(found.results - sampled).mean():.1e}, worst tensor's gradient {worst:.1e}")
-    assert found.spent["tokens/recomputed"] > 64 and max(len(episode.turns) for episode in episodes) == 3
+    assert spent["tokens/recomputed"] > 64 and max(len(episode.turns) for episode in episodes) == 3
     np.testing.assert_allclose(sampled, logp, atol=1e-4)
     np.testing.assert_allclose(found.results, logp, atol=1e-4)
     assert worst < 1e-4

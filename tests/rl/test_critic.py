@@ -16,12 +16,10 @@ from experiments.config import load_config
 from experiments.viewer import view
 from models import lora
 from rl.critic import whitened
-from rl.learner import Learner
 from rl.policy import load_policy
 from rl.settings import Batch, Critic, Optimizer
 from rl.start import check_needs
-from rl.trainer import Trainer
-from rl.update.optimizer import AdamW
+from rl.update import optimizer
 from sampling import Source
 from tests.helpers import paths, tiny
 
@@ -52,8 +50,8 @@ def plain_gradient(model, params, base, tokens, targets, weights):
 def test_values_and_their_gradient_are_those_of_the_plain_computation(level, layout):
     trainer, state = runs.load(tiny.config(credit="mt_ppo", critic__level=level, **layout))
     state = trainer.step(state)[0]  # Until then, a head of zeros hides the body.
-    params, base = jax.device_get((state.critic.params, state.policy.base))
-    with mock.patch.object(AdamW, "apply", autospec=True, side_effect=AdamW.apply) as apply:
+    params, base = jax.device_get((tiny.player(state).critic.params, state.policy.base))
+    with mock.patch.object(optimizer.Optimizer, "apply", autospec=True, side_effect=optimizer.Optimizer.apply) as apply:
         _, metrics, episodes = trainer.step(state)
 
     tokens, targets, valued = np.zeros((3, len(episodes), 256))
@@ -83,7 +81,7 @@ def test_the_policy_waits_for_the_critics_warm_up_and_then_learns_from_groups_of
     before = jax.device_get(state)
     state, metrics, _ = trainer.step(state)
     assert tiny.distance(state.policy.params, before.policy.params) == 0 < metrics["critic/grad_norm"]
-    assert np.any(state.critic.params["value"]["weight"])
+    assert np.any(tiny.player(state).critic.params["value"]["weight"])
     state, metrics, episodes = trainer.step(state)
     assert tiny.distance(state.policy.params, before.policy.params) > 0 and metrics["no_signal"] == 0
     advantages = np.concatenate([episode.annotations["advantage"]["values"] for episode in episodes])
@@ -143,8 +141,8 @@ def test_the_critic_converges_to_the_values_found_by_enumeration(level, credit):
         sampling=dataclasses.replace(paths.SETTINGS.sampling, slots=64),
     )
     policy = load_policy(settings)
-    learner, exact = Learner.of(settings, policy.body), paths.Exact(policy)
-    trainer, state = Trainer(settings, Suite(paths.TASKS[:2], (), paths.Paths), learner), learner.start(policy)
+    exact = paths.Exact(policy)
+    trainer, state = tiny.started(settings, policy, Suite(paths.TASKS[:2], (), paths.Paths))
     for _ in range(settings.steps):
         state = trainer.step(state)[0]
 

@@ -17,7 +17,7 @@ from experiments import runs
 from experiments.configs import lab
 from models.huggingface import export
 from models.programs import compiled
-from models.stopwatch import added
+from models.stopwatch import measuring
 from rl import load_episodes, load_metrics
 from rl.judge import local_judge
 from rl.update.packing import Scored
@@ -45,14 +45,19 @@ def expected(policy, question):
 def test_threads_get_the_chance_of_yes_against_no_with_nothing_left_to_compile(policy, judge, monkeypatch):
     questions = [f"Is {'very ' * n}<|end|> wet?" for n in range(6)] * 2
     sample, calls, compilations = Sampler.sample, [], compiled.cache_info().misses
-    monkeypatch.setattr(Sampler, "sample", lambda *given: calls.append(sample(*given)) or calls[-1])
+
+    def measured(*given):
+        with measuring() as spent:
+            calls.append(spent)
+            return sample(*given)
+
+    monkeypatch.setattr(Sampler, "sample", measured)
     with ThreadPoolExecutor(12) as pool:
         scores = list(pool.map(judge, questions))
     assert compiled.cache_info().misses == compilations
     assert scores == pytest.approx([expected(policy, question) for question in questions], abs=1e-5)
-    spent = added(*(spent for _, spent in calls))
-    assert spent["tokens/decode"] == 6 * 4
-    assert spent["tokens/prefill"] < 6 * 80
+    assert sum(spent["tokens/decode"] for spent in calls) == 6 * 4
+    assert sum(spent["tokens/prefill"] for spent in calls) < 6 * 80
 
 
 @pytest.mark.parametrize("size", [500, 10**7])

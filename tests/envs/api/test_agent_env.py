@@ -304,7 +304,7 @@ def test_256_agents_run_at_once():
         return ask(messages=[*HELLO, reply, *HELLO], max_tokens=2).choices[0].message.content
 
     policy = tiny.limited(rows=256, slots=32, deterministic=False)
-    episodes, _ = play(policy, [Request(partial(AgentEnv, agent=agent), tiny.TASKS[0], n) for n in range(256)])
+    episodes = play(policy, [Request(partial(AgentEnv, agent=agent), tiny.TASKS[0], n) for n in range(256)])
     assert {(episode.error, len(episode.turns), len(episode.segments)) for episode in episodes} == {(None, 2, 1)}
     assert tiny.gap(policy, episodes) < 1e-4
 

@@ -1,15 +1,11 @@
 import dataclasses
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from envs import CannotFork, Env, Suite
 from rl.annotate import answer_logp
-from rl.learner import Learner
-from rl.trainer import Trainer
 from sampling.settings import Forks
 from tests.helpers import tiny
 from tests.helpers.paths import SETTINGS, TASKS, Paths
@@ -28,9 +24,8 @@ GROWING = partial(Paths, restart=False)
 )
 def test_credit_that_needs_forks_or_annotations_trains(policy, credit, needs):
     settings = dataclasses.replace(SETTINGS, credit=credit, **needs)
-    learner = Learner.of(settings, policy.body)
-    state = learner.start(dataclasses.replace(policy, params=jax.tree.map(jnp.copy, policy.params)))
-    state, row, episodes = Trainer(settings, Suite(TASKS, (), GROWING), learner).step(state)
+    trainer, state = tiny.started(settings, policy, Suite(TASKS, (), GROWING))
+    state, row, episodes = trainer.step(state)
     assert row["grad_norm"] > 0 and row["logp_gap"] < 1e-4
     assert not np.array_equal(state.policy.params["embed_tokens"], policy.params["embed_tokens"])
     assert not any(episode.probe for episode in episodes)

@@ -22,12 +22,14 @@ from rl.reward_model.chats import turn_chats
 from rl.reward_model.scorer import load_scorers
 from rl.run.metrics import summarise
 from rl.stages.reward_models import with_learned_rewards
+from rl.update.fit import Fit
 from rl.update.heads import ValueHead
 from rl.update.network import Network
 from rl.update.optimizer import make_optimizer
+from sampling import Episode
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
-from tests.helpers import tiny
+from tests.helpers import tiny, whispers
 
 ENV = tiny.tool_env(turn_rewards={"useful": lambda t: 0.25}, outcome_rewards={"won": lambda t: 1})
 
@@ -38,7 +40,7 @@ def episode(*replies):
 
 
 def paid(entry, *episodes, name="useful"):
-    return with_learned_rewards(load_scorers(tiny.settings(reward_models={name: entry})), list(episodes))[0]
+    return with_learned_rewards(load_scorers(tiny.settings(reward_models={name: entry})), list(episodes))
 
 
 def their_logits(folder, chats):
@@ -102,6 +104,18 @@ def test_a_sequence_classifier_scores_as_in_transformers(tmp_path, family, label
     logits = their_logits(tmp_path, turn_chats(played))
     expected = logits[:, 0] if labels == 1 else logits[:, 1] - logits[:, 0]
     np.testing.assert_allclose([turn.rewards["useful"] for turn in scored.turns], 2 * expected, atol=1e-4)
+
+
+def test_a_game_is_scored_by_a_reward_model_from_each_seats_own_view(llama):
+    trainer, state = runs.load(whispers.config(reward_models={"learned": rl.RewardModel(llama, "turn")}))
+    state, metrics, episodes = trainer.step(state)
+    for played in (next(e for e in episodes if e.seat == seat and len(e.turns) == 2) for seat in ("ann", "bob")):
+        chats = turn_chats(Episode.from_json(played.to_json()))
+        assert whispers.SECRETS[played.seat] in chats[0][0]["content"] and chats[1][2]["content"].isdigit()
+        assert whispers.SECRETS[whispers.OTHER[played.seat]] not in str(chats)
+        rewards = [turn.rewards["learned"] for turn in played.turns]
+        np.testing.assert_allclose(rewards, their_logits(llama, chats)[:, 0], atol=1e-4)
+    assert metrics["grad_norm"] > 0 and metrics["seat/bob/grad_norm"] > 0
 
 
 def test_a_turns_score_owes_nothing_to_later_turns_or_to_the_answers(llama):
@@ -182,9 +196,9 @@ def test_the_gradient_is_that_of_the_plain_loss(kind):
         return optax.sigmoid_binary_cross_entropy(scores, np.concatenate([one.labels for one in rated]) == 5).mean()
 
     network = Network(policy.body, ValueHead(), model.params, None)
-    done = fitting.fit_step(settings, optimizer, network, model.optimizer, kind, batch, 1)
+    done = fitting.fit_step(settings, optimizer, Fit(network, model.optimizer), kind, batch, 1)
     value, gradient = jax.jit(jax.value_and_grad(loss))(before)
-    assert done.loss == pytest.approx(float(value), rel=1e-5)
+    assert done.losses[0] == pytest.approx(float(value), rel=1e-5)
     assert tiny.distance(optax.tree.sub(before, done.network.params), gradient) < 1e-4
 
 

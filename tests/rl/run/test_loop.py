@@ -9,13 +9,14 @@ import signal
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
 import rl
 from envs import Outcome, Suite, Unavailable
 from experiments import runs
-from rl.learner import Learner
+from rl import step
 from rl.policy import open_model
 from rl.run import workdir as files
 from rl.settings import Model, Settings
@@ -32,7 +33,9 @@ def train(workdir, **changes):
 
 
 def arrays(state):
-    return jax.tree.map(np.array, jax.tree.leaves((state.policy.params, state.optimizer, state.reference)))
+    return jax.tree.map(
+        np.array, jax.tree.leaves((state.policy.params, tiny.player(state).optimizer, tiny.player(state).reference))
+    )
 
 
 def results(workdir):
@@ -136,7 +139,10 @@ def test_a_checkpoint_of_one_mesh_restores_on_others(tmp_path):
     for fsdp in (4, 2, 1):
         state = runs.load(tiny.config(**RUN, mesh__fsdp=fsdp), tmp_path)[1]
         np.testing.assert_equal(arrays(state), saved)
-        assert state.optimizer.mu["embed_tokens"].addressable_shards[0].data.shape[1] == 32 // fsdp
+        assert (
+            optax.tree.get(tiny.player(state).optimizer, "mu")["embed_tokens"].addressable_shards[0].data.shape[1]
+            == 32 // fsdp
+        )
 
 
 def test_a_workdir_is_not_reused_with_another_config_or_by_two_runs(copy):
@@ -163,8 +169,8 @@ def test_a_later_format_is_refused(copy):
 
 
 def test_repeated_non_finite_gradients_stop_the_run_with_its_checkpoint_intact(copy, unbroken, monkeypatch):
-    update = Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, s, e, a: update(self, s, e, [x * np.nan for x in a]))
+    annotate = step.with_advantages
+    monkeypatch.setattr(step, "with_advantages", lambda e, advantages: annotate(e, [x * np.nan for x in advantages]))
     with pytest.raises(FloatingPointError):
         train(copy, steps=20)
     assert [row["nonfinite"] for row in rl.load_metrics(copy) if "loss" in row] == [0] * 4 + [1] * 3

@@ -17,7 +17,7 @@ import rl
 from envs import Suite, Task
 from experiments import runs
 from rl.sources.stale import choose, spare_groups
-from rl.update.optimizer import AdamW
+from rl.update.optimizer import Optimizer
 from tests.helpers import tiny
 from tests.helpers.updates import padded
 
@@ -71,7 +71,7 @@ def test_steps_pass_a_slow_group_until_its_limit_and_then_train_on_it_with_the_r
         policies.append(jax.device_get(state.policy))
         if step == 3:
             threading.Timer(1.0, release.set).start()
-        with mock.patch.object(AdamW, "apply", autospec=True, side_effect=AdamW.apply) as apply:
+        with mock.patch.object(Optimizer, "apply", autospec=True, side_effect=Optimizer.apply) as apply:
             state, metrics, episodes = trainer.step(state)
         seen.append({episode.task.id for episode in episodes})
         assert [episode.group for episode in episodes] == [0, 0, 1, 1] and metrics.get("logp_gap", 0) < 1e-4

@@ -24,7 +24,7 @@ from envs.rewards import exact_match
 from experiments import runs
 from experiments.configs import base
 from rl.run.metrics import summarise
-from rl.stages.failures import with_blame
+from rl.stages.failures import with_failures_last
 from sampling.settings import Request
 from tests.helpers import tiny
 from tests.helpers.servers import serving
@@ -36,10 +36,12 @@ CREDITS = "reward_to_go", "mt_grpo", "grpo_or", "grpo_mr", "gdpo", "rloo"
 def group(env, *scripts, **options):
     """A step's episodes, in which the real engine is made to write each script's replies."""
     policy = tiny.policy()
-    trainer = rl.Trainer(tiny.settings(**options), Suite([TASK], [TASK], env), None)
+    trainer = rl.Trainer(tiny.settings(**options), Suite([TASK], [TASK], env), policy.body)
     encoded = [[policy.sampler.chat.encode(reply) for reply in script] for script in scripts]
     seats = trainer.settings.seats
-    trainer._requests = lambda *_: [Request(env, TASK, 0, n, script=own, seats=seats) for n, own in enumerate(encoded)]
+    trainer.run.source.requests = lambda *_: [
+        Request(env, TASK, 0, n, script=own, seats=seats) for n, own in enumerate(encoded)
+    ]
     return trainer.sample(policy, 1)
 
 
@@ -249,7 +251,7 @@ def test_a_blamed_episode_has_the_least_reward_to_go_from_each_of_its_turns(scor
         return dataclasses.replace(template, sample=number, turns=turns, rewards={"outcome": outcome})
 
     others = [episode(number, *own) for number, own in enumerate(scored)]
-    *_, blamed = with_blame([*others, episode(9, own, None).failed("policy", "junk")])
+    *_, blamed = with_failures_last([*others, episode(9, own, None).failed("policy", "junk")])
     assert blamed.valid
     assert all(blamed.reward(turn) < other.reward(turn) for turn in range(len(own)) for other in others)
 

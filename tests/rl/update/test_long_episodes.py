@@ -12,7 +12,6 @@ import pytest
 import rl
 from envs import ToolEnv, keep_last
 from envs.rewards import exact_match
-from rl.learner import Learner
 from rl.update import passes
 from rl.update.layerwise import Layerwise
 from rl.update.losses import cross_entropy
@@ -24,8 +23,8 @@ from tests.helpers import tiny
 def test_a_hundred_turns_sample_and_train_in_the_memory_of_forty(monkeypatch):
     policy, held = tiny.limited(max_turns=100), []
     policy = dataclasses.replace(policy, params=jax.tree.map(jnp.copy, policy.params))
-    learner = Learner.of(tiny.settings(sampling__max_turns=100), policy.body)
-    state, backward = learner.start(policy), Layerwise.backward
+    trainer, state = tiny.started(tiny.settings(sampling__max_turns=100), policy)
+    backward = Layerwise.backward
 
     def note():
         """The log-probs wait on the device for a pass's one read. They are a number a token, as on the host."""
@@ -53,7 +52,7 @@ def test_a_hundred_turns_sample_and_train_in_the_memory_of_forty(monkeypatch):
             script = *(f"<echo>{answer}{n}</echo>" for n in range(turns - 1)), f"<answer>{answer}</answer>"
             episodes.append(dataclasses.replace(tiny.scripted(env, *script, using=state.policy), sample=sample))
         advantages = rl.advantages(episodes, "mt_grpo")
-        state, metrics, _ = learner.update(state, episodes, advantages)
+        state, metrics = trainer.update(state, episodes, advantages)
         peaks[turns] = max(held)
 
     assert {(e.end, len(e.turns), len(e.segments)) for e in episodes} == {("done", 100, 99)}
@@ -80,7 +79,7 @@ def test_episodes_of_four_micro_batches_give_the_plain_gradient(layout):
     flat = advantages[advantages != 0]
     given = {"advantage": flat, "weight": np.ones_like(flat)}
 
-    grads, _, _, logp, _ = passes.gradient(policy.network, sequences, reinforce, given)
+    grads, _, logp = passes.gradient(policy.network, sequences, reinforce, given)
 
     model = tiny.policy().body.model
 

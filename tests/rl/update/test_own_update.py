@@ -15,6 +15,8 @@ from tests.helpers import tiny
 from tests.helpers.tiny import distance
 from tests.helpers.updates import batch, learn, moved, padded, plain_gradient
 
+ALL_BUT_THE_NORM = optax.masked(optax.sgd(1), lambda params: {name: name != "norm" for name in params})
+
 
 def clipped(tokens):
     ratio = jnp.exp(tokens.logp - tokens.old)
@@ -52,14 +54,14 @@ def test_a_loss_is_traced_again_for_each_run_and_gets_the_reference_if_it_reads_
     _, state, metrics, [(_, once)] = learn(tiny.settings(loss__kind=loss), moved)
     pull[0] = 2.0
     [(_, twice)] = learn(tiny.settings(loss__kind=loss), moved)[3]
-    assert state.reference is not None and metrics["kl"] > 1e-4
+    assert tiny.player(state).reference is not None and metrics["kl"] > 1e-4
     assert distance(twice, optax.tree.scale(2, once)) < 1e-6
 
 
 def test_each_minibatch_is_a_step_on_whole_groups_against_the_weights_that_sampled():
     settings = tiny.settings(optimizer__minibatches=2, optimizer__updates=2)
     (start, *_), state, metrics, steps = learn(settings)
-    assert int(state.optimizer.count) == 4 and metrics["logp_gap"] < 1e-5
+    assert int(optax.tree.get(tiny.player(state).optimizer, "count")) == 4 and metrics["logp_gap"] < 1e-5
     for (params, grads), groups in zip(steps, [(0, 1), (2,)] * 2, strict=True):
         own = [(e, advantage) for e, advantage in zip(*batch(), strict=True) if e.valid and e.group in groups]
         share, total = 1 / sum(len(advantage) for _, advantage in own), jax.tree.map(np.zeros_like, params)
@@ -80,7 +82,7 @@ def test_a_transformation_sees_the_whole_clipped_gradient_and_the_schedule_scale
         updates, memory = transform.update(grads, memory, params)
         params = optax.tree.add_scale(params, 0.5, updates)
     assert distance(state.policy.params, params) < 1e-6 and "learning_rate" not in metrics
-    momentum = optax.tree.get(state.optimizer, "trace")
+    momentum = optax.tree.get(tiny.player(state).optimizer, "trace")
     assert jax.tree.map(lambda x: x.sharding, momentum) == jax.tree.map(lambda x: x.sharding, state.policy.params)
 
 
@@ -95,7 +97,30 @@ def test_a_transformation_sees_the_whole_clipped_gradient_and_the_schedule_scale
 )
 def test_a_schedule_is_a_factor_by_step(keys, factors):
     settings = tiny.settings(steps=4, **keys)
-    assert [schedule.factor(settings, done) for done in range(4)] == pytest.approx(factors, abs=1e-4)
+    assert [schedule.rate(settings, done, None, 1) for done in range(4)] == pytest.approx(factors, abs=1e-4)
+
+
+def upper_half(params):
+    return {name: name == "layers_1" for name in params}
+
+
+def labels(params):
+    return {name: "learn" if name == "layers_1" else "freeze" for name in params}
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        optax.masked(optax.adam(1e-2), upper_half),
+        optax.multi_transform({"learn": optax.adam(1e-2), "freeze": optax.set_to_zero()}, labels),
+    ],
+)
+def test_a_mask_freezes_half_the_layers_also_after_a_resume(transform, tmp_path):
+    before = runs.load(tiny.config())[1].policy.params
+    for steps in (1, 2):
+        _, state = runs.train(tiny.config(optimizer__transform=transform, steps=steps, eval__tasks=0), tmp_path)
+    assert [name for name in before if distance(state.policy.params[name], before[name])] == ["layers_1"]
+    assert optax.tree.get(tiny.player(state).optimizer, "count") == 2
 
 
 def test_a_schedule_that_was_written_as_a_rate_is_warned_of(caplog):
@@ -107,7 +132,8 @@ def test_a_schedule_that_was_written_as_a_rate_is_warned_of(caplog):
     ("keys", "message"),
     [
         ({"optimizer__transform": optax.scale_by_adam()}, "would climb the loss"),
-        ({"optimizer__transform": optax.masked(optax.sgd(1), lambda p: {n: n != "norm" for n in p})}, "in ..norm"),
+        ({"optimizer__transform": optax.chain(optax.scale(2), ALL_BUT_THE_NORM)}, "in ..norm"),
+        ({"optimizer__transform": optax.identity()}, "would climb the loss"),
         ({"optimizer__transform": optax.scale_by_schedule(optax.linear_schedule(0, 1, 1))}, "would climb the loss"),
         ({"optimizer__transform": optax.polyak_sgd()}, "given only the gradient"),
         ({"optimizer__transform": optax.lion}, "expected what it returns"),
@@ -129,12 +155,12 @@ def stepped():
 def test_a_state_is_a_pytree_of_arrays():
     _, state = stepped()
     kept = jax.device_get(state)
-    assert {type(leaf) for leaf in jax.tree.leaves(kept)} == {np.ndarray} and kept.step == 1 and type(kept.step) is int
+    assert {type(leaf) for leaf in jax.tree.leaves(kept)} == {np.ndarray, int} and kept.step == 1
     assert jax.tree.map(jnp.shape, state).policy.params["embed_tokens"] == state.policy.params["embed_tokens"].shape
     other = runs.load(tiny.config(loss__kl=0.1, credit="mt_ppo", critic__level="turn"))[1]
     change = jax.tree.map(jnp.subtract, state, other)
-    assert change.step == 1 and np.any(change.critic.params["value"]["weight"])
-    assert not optax.tree.norm(change.reference) and optax.tree.norm(change.policy) > 0
+    assert change.step == 1 and np.any(tiny.player(change).critic.params["value"]["weight"])
+    assert not optax.tree.norm(tiny.player(change).reference) and optax.tree.norm(change.policy) > 0
     assert jax.jit(lambda state: state)(state).step == 1
 
 

@@ -211,7 +211,7 @@ def test_replies_give_the_same_calls_and_rewards_from_a_policy_an_agent_and_a_se
     agents = [partial(AgentEnv, agent=partial(looping, in_parts=in_parts), **REWARDS) for in_parts in (False, True)]
     local = [played(env, replies, family) for env in (NATIVE, *agents)]
     with serving(lambda body: messages[sum(m["role"] == "assistant" for m in body["messages"])]) as server:
-        remote, _ = remote_of(server).play([Request(env, TASK) for env in (NATIVE, *agents)], Distribution())
+        remote = remote_of(server).play([Request(env, TASK) for env in (NATIVE, *agents)], Distribution())
     scored = [([(turn.calls, turn.rewards) for turn in e.turns], e.rewards, e.error) for e in (*local, *remote)]
     assert scored == [scored[0]] * 6 and scored[0][1] == {"right": 1}
     assert tiny.tokens(local) == tiny.tokens(local[:1]) * 3
@@ -227,7 +227,7 @@ def test_a_servers_call_that_lacks_its_last_brace_is_malformed_and_no_answer():
         "tool_calls": [{"id": "c", "function": {"name": "weather", "arguments": '{"city": "Lima"'}}],
     }
     with serving(lambda body: broken if len(body["messages"]) == 1 else {"content": "Lima"}) as server:
-        (episode,), _ = remote_of(server).play([Request(NATIVE, TASK)], Distribution())
+        (episode,) = remote_of(server).play([Request(NATIVE, TASK)], Distribution())
     assert (episode.turns[0].calls[0].error, episode.rewards) == ("malformed", {"right": 0})
 
 

@@ -85,7 +85,7 @@ def test_a_new_segment_gives_back_the_pages_of_the_last():
     policy = tiny.limited(cache_tokens=256, max_turns=30)
     script = [policy.sampler.chat.encode(f"<echo>{n}</echo>") for n in range(30)]
     env = functools.partial(ToolEnv, tools=[tiny.echo], compact=keep_last(1, 1))
-    (episode,), _ = play(policy, [Request(env, TASKS[0], script=script)])
+    (episode,) = play(policy, [Request(env, TASKS[0], script=script)])
     assert len(episode.segments) > 25 and gap(policy, [episode]) < 1e-4
 
 

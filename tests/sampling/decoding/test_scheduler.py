@@ -85,7 +85,7 @@ def test_tools_run_together_and_each_row_gets_its_own_result():
 
     policy = tiny.policy()
     scripts = [list(map(policy.sampler.chat.encode, (f"<echo>{n}</echo>", "<answer></answer>"))) for n in range(8)]
-    episodes, _ = play(policy, [Request(tiny.tool_env(echo), TASKS[0], 0, n, script=s) for n, s in enumerate(scripts)])
+    episodes = play(policy, [Request(tiny.tool_env(echo), TASKS[0], 0, n, script=s) for n, s in enumerate(scripts)])
     assert all(f"<result>for {n}</result>" in "".join(e.segments[0].text) for n, e in enumerate(episodes))
 
 

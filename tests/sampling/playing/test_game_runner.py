@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from envs import Cue, Game, Outcome, Prompt, Unavailable
+from models.stopwatch import measuring
 from rl.policy import play
 from sampling import Episode, Forks, Source
 from sampling.playing.game_runner import demonstrate_game
@@ -79,7 +80,8 @@ def test_seats_with_equal_prompts_read_no_keys_of_each_others_weights():
 def test_a_seat_keeps_its_cache_while_the_other_moves():
     policy = tiny.policy()
     request = Request(game(moves=6), tiny.TASKS[0], seats={"ann": "policy", "bob": "own"})
-    episodes, spent = play(policy, [request], others={"bob": other_weights(policy)})
+    with measuring() as spent:
+        episodes = play(policy, [request], others={"bob": other_weights(policy)})
     assert [len(episode.turns) for episode in episodes] == [3, 3]
     assert spent["tokens/prefill"] + spent["tokens/decode"] == sum(len(e.segments[0].tokens) - 1 for e in episodes)
 

@@ -174,7 +174,7 @@ def test_a_broken_environment_costs_only_its_own_episode(fault):
         Request(Broken, Task(name, "?"), n, script=[[using.sampler.chat.end_id]] * 2) for n, name in enumerate(methods)
     ]
     started = time.monotonic()
-    episodes, _ = play(using, requests)
+    episodes = play(using, requests)
     release.set()
     assert time.monotonic() - started < 5
     assert [episode.valid for episode in episodes] == [False] * 4 + [True] * 2

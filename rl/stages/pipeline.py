@@ -1,0 +1,61 @@
+"""The stages that a config asks for, in order. To add a stage to one run, set `config.stages`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from envs.protocol import Suite
+from rl import critic
+from rl.groups import with_values
+from rl.players import for_each_learner
+from rl.reward_model.scorer import load_scorers
+from rl.run import hosts
+from rl.settings import Settings
+from rl.stages.failures import with_failures_last
+from rl.stages.group_rewards import with_group_rewards
+from rl.stages.reward_models import with_learned_rewards
+from rl.stages.success import with_success
+from rl.state import Player, State
+from sampling.episode import Episode, with_cause
+
+Stage = Callable[[State, list[Episode]], list[Episode]]
+"""All hosts call a stage together, each with the whole batch."""
+
+IN_EVALUATION = "success", "reward_models", "failures"
+"""The stages that held-out episodes also go through. They do not read the state."""
+
+
+def make_stages(settings: Settings, suite: Suite) -> dict[str, Stage]:
+    """The stages that the settings ask for, by name. Rewards come first, since ranks and values are made from them."""
+    stages: dict[str, Stage] = {}
+    if settings.group_rewards:
+        stages["group_rewards"] = lambda _, episodes: with_group_rewards(settings.group_rewards, episodes)
+    measure = settings.eval.metric or suite.metric
+    stages["success"] = lambda _, episodes: with_success(episodes, measure, settings.group_rewards)
+    if scorers := load_scorers(settings):
+        stages["reward_models"] = lambda _, episodes: with_learned_rewards(scorers, episodes)
+    for number, own in enumerate(settings.stages):
+        stages[f"stages/{number}"] = partial(_own_stage, f"stages[{number}]", own)
+    stages["failures"] = lambda _, episodes: with_failures_last(episodes)
+
+    if settings.forks.values:
+        stages["fork_values"] = lambda _, episodes: with_values(episodes)
+    if settings.annotate:
+        annotate = partial(for_each_learner, settings, partial(_annotated, settings))
+        stages["annotate"] = partial(_own_stage, "annotate", annotate)
+    if settings.critic.level:
+        stages["critic"] = partial(for_each_learner, settings, partial(critic.with_values, settings.critic.level))
+    return stages
+
+
+def _annotated(settings: Settings, player: Player, episodes: list[Episode]) -> list[Episode]:
+    for annotate in settings.annotate:
+        episodes = annotate(player.policy, episodes)
+    return episodes
+
+
+def _own_stage(key: str, stage: Stage, state: State, episodes: list[Episode]) -> list[Episode]:
+    """All hosts run a user's code, which may need all devices. Their results may differ, so the first decides."""
+    changed = stage(state, episodes)
+    if not isinstance(changed, list | tuple) or not all(isinstance(episode, Episode) for episode in changed):
+        raise ValueError(f"{key} returned {changed!r:.60}; expected a list of episodes.")
+    return hosts.on_first(lambda: [with_cause(episode) for episode in changed])
