@@ -1,10 +1,7 @@
 """The run: resume or warm up, then evaluate, save and step until done."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator, Sequence
-
-import jax
+from collections.abc import Callable, Sequence
 
 from envs.protocol import Unavailable
 from rl.defaults import compute_type
@@ -12,6 +9,7 @@ from rl.run import hosts
 from rl.run.alarms import Alarms
 from rl.run.checkpoints import Checkpoints
 from rl.run.metrics import Metrics, kind
+from rl.run.profiler import profiled
 from rl.run.workdir import Writer
 from rl.state import State
 from rl.trainer import Trainer
@@ -35,10 +33,10 @@ def run(
     def due(every: int) -> bool:
         return state.step in (0, settings.steps) or bool(every and state.step % every == 0)
 
-    def record(row: Metrics, split: str = "", episodes: Sequence[Episode] = ()) -> Metrics:
+    def record(row: Metrics, episodes: Sequence[Episode] = ()) -> Metrics:
         def write() -> None:
-            if episodes and settings.log.episodes_every and (split == "eval" or due(settings.log.episodes_every)):
-                writer.add_episodes(split, state.step, episodes)
+            if episodes and settings.log.episodes_every and (kind(row) == "eval" or due(settings.log.episodes_every)):
+                writer.add_episodes(kind(row), state.step, episodes)
             writer.add_row(row)
             watch(row, episodes)
 
@@ -46,9 +44,8 @@ def run(
         hosts.on_first(write)
         return row
 
-    with contextlib.closing(
-        Checkpoints(writer.path, settings.checkpoint.keep, settings.model.stores_base)
-    ) as checkpoints:
+    checkpoints = Checkpoints(writer.path, settings.checkpoint.keep, settings.model.stores_base)
+    with contextlib.closing(checkpoints):
         resumed = checkpoints.resume(state)
         state = resumed or state
         if state.step > settings.steps:
@@ -59,45 +56,24 @@ def run(
         evaluated = {row["step"] for row in rows if kind(row) == "eval"}
         for state, row in () if resumed else trainer.warm_up(state):  # noqa: B007, B020
             record(row)
+
         try:
             while True:
                 if due(settings.eval.every) and state.step not in evaluated:
                     row, episodes = trainer.evaluate(state)
                     if row:
-                        record(row, "eval", episodes)
+                        record(row, episodes)
                 if due(settings.checkpoint.every):
                     checkpoints.save(state)
                 if state.step == 0:  # So a run that has stored a step always has a checkpoint.
                     checkpoints.wait()
                 if state.step == settings.steps:
                     return state
-                profiled = state.step + 1 == settings.log.profile_step
-                with _trace(writer) if profiled else contextlib.nullcontext():
+                with profiled(writer.path, state.step + 1 == settings.log.profile_step):
                     state, row, episodes = trainer.step(state)
-                alarms.check(record(row, "train", episodes), episodes)
+                alarms.check(record(row, episodes), episodes)
         except (Interrupted, Unavailable):
             checkpoints.save(state)
             raise
         finally:
             alarms.once.conclude()
-
-
-@contextlib.contextmanager
-def _trace(writer: Writer) -> Iterator[None]:
-    """A trace that cannot be written only warns. JAX would then refuse another, so the folder is tried first."""
-    folder, options = writer.path / "tensorboard", jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # Tracing every Python call would slow the host several times over.
-    with contextlib.ExitStack() as stack:
-        with _warning_on_failure():
-            folder.mkdir(exist_ok=True)
-            jax.profiler.start_trace(str(folder), profiler_options=options)
-            stack.callback(_warning_on_failure()(jax.profiler.stop_trace))
-        yield
-
-
-@contextlib.contextmanager
-def _warning_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        logging.getLogger(__name__).warning("The profiler's trace was not written; training goes on: %r", error)
