@@ -28,6 +28,7 @@ INTERNAL |= {
     "Forks.leaves",
     "ServerJudge.scores",
     "Episode.paid",
+    "Episode.kind",
     "Credit.least_valid",
     *("Step.next_prompt", "Step.ending", "Prompt.unguided", "Episode.failed"),
 }

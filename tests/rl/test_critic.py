@@ -95,7 +95,7 @@ def test_the_stages_one_by_one_are_a_step():
     episodes = trainer.with_values(state, trainer.sample(state.policy, 2))
     staged, _ = trainer.update(state, episodes, trainer.advantages(episodes))
     stepped = trainer.step(copy)[0]
-    assert tiny.distance((staged.policy, staged.critic.params), (stepped.policy, stepped.critic.params)) < 1e-6
+    assert tiny.distance(*((own.policy, tiny.player(own).critic.params) for own in (staged, stepped))) < 1e-6
 
 
 def test_whitening_keeps_a_token_that_the_credit_masks_at_0():

@@ -265,7 +265,7 @@ def test_a_bug_that_fails_nearly_every_episode_stops_the_run_with_the_users_line
 
     changes = {"model__layers": 1, "batch__group": 8, "eval__tasks": 0, "eval__sampled_tasks": 0}
     config = tiny.config(suite=lambda: Suite(tiny.TASKS, [], Buggy), steps=5, **changes)
-    with pytest.raises(Refused, match=r"(?s)Nearly every episode failed in 3 steps.*KeyError.*test_blame\.py"):
+    with pytest.raises(Refused, match=r"(?s)Nearly every episode failed in 3 steps.*KeyError.*test_failures\.py"):
         runs.train(config, tmp_path)
 
 
