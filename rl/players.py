@@ -46,7 +46,7 @@ def for_each_learner(
 ) -> list[Episode]:
     """A stage, given the first two arguments. `change` gets each player that learns, with its episodes."""
     if not settings.seats:
-        return change(state.players[SHARED], episodes)
+        return change(state.player, episodes)
     changed: dict[Episode, Episode] = {}
     for name in (SHARED, *settings.seats_played_by("own")):
         if own := [episode for episode in episodes if player_of(settings.seats, episode.seat) == name]:

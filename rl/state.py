@@ -46,9 +46,14 @@ class State(flax.struct.PyTreeNode):
     unfinished: jax.Array | None = None
 
     @property
+    def player(self) -> Player:
+        """The usual player."""
+        return self.players[SHARED]
+
+    @property
     def policy(self) -> Policy:
-        """The model of the usual player."""
-        return self.players[SHARED].policy
+        """Its model."""
+        return self.player.policy
 
     @property
     def seats(self) -> dict[str, Policy]:

@@ -60,7 +60,7 @@ class Rollout:
         self._versions = array("i")
         self.branch: tuple[tuple[int, int], ...] = ()
         self.probe = self._interrupted = False
-        self.sampled = self.clipped = 0
+        self.sampled = self.clipped = self._digested = 0
         self.episode: Episode | None = None
         self._begin_turn("")
 

@@ -20,7 +20,7 @@ from rl.update import passes
 from rl.update.heads import TokenHead
 from sampling.decoding.layout import Layout
 from sampling.sampler import Sampler
-from sampling.settings import SHARED, Forks, Request
+from sampling.settings import Forks, Request
 
 WORDS = ("<echo>", "</echo>", "<answer>", "</answer>", "<think>", "</think>", "planet", "</", "/q", ">\n", "x</", "q>.")
 TASKS = [Task(f"qa:{n}", f"Question number {n}, asked at some length?", ("Lima",)) for n in range(6)]
@@ -105,10 +105,6 @@ def settings(**changes):
 def policy(**changes):
     """Shared between tests, so never update it."""
     return load_policy(settings(**changes))
-
-
-def player(state):
-    return state.players[SHARED]
 
 
 def started(settings, policy, suite=None):

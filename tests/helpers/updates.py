@@ -61,7 +61,7 @@ def learn(settings, prepare=lambda state: state, advantages=None):
 
     state = prepare(state)
     before = jax.tree.map(
-        np.array, (state.policy.params, tiny.player(state).reference or state.policy.params, state.policy.base)
+        np.array, (state.policy.params, state.player.reference or state.policy.params, state.policy.base)
     )
     with mock.patch.object(Optimizer, "apply", spy), measuring() as spent:
         state, metrics = trainer.update(state, batch()[0], advantages or batch()[1])
@@ -71,5 +71,5 @@ def learn(settings, prepare=lambda state: state, advantages=None):
 def moved(state):
     params = jax.tree.map(lambda x: x + 0.02 * jnp.cos(jnp.arange(x.size)).reshape(x.shape), state.policy.params)
     params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, state.policy.params))
-    player = tiny.player(state).replace(policy=dataclasses.replace(state.policy, params=params))
+    player = state.player.replace(policy=dataclasses.replace(state.policy, params=params))
     return state.replace(players={SHARED: player})

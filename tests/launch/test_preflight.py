@@ -62,10 +62,10 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind)
     (trainer, state), real = tiny.started(settings, policy), {}
     real |= {
         "weights": (policy.params, policy.base),
-        "adam": tiny.player(state).optimizer,
-        "reference": tiny.player(state).reference,
+        "adam": state.player.optimizer,
+        "reference": state.player.reference,
     }
-    real |= {"critic": tiny.player(state).critic, "seats": state.seats, "reward_models": {}}
+    real |= {"critic": state.player.critic, "seats": state.seats, "reward_models": {}}
     layers = Layerwise if kind == "cpu" else Scanned
     run, backward = Lockstep.run, layers.backward
 

@@ -50,7 +50,7 @@ def plain_gradient(model, params, base, tokens, targets, weights):
 def test_values_and_their_gradient_are_those_of_the_plain_computation(level, layout):
     trainer, state = runs.load(tiny.config(credit="mt_ppo", critic__level=level, **layout))
     state = trainer.step(state)[0]  # Until then, a head of zeros hides the body.
-    params, base = jax.device_get((tiny.player(state).critic.params, state.policy.base))
+    params, base = jax.device_get((state.player.critic.params, state.policy.base))
     with mock.patch.object(optimizer.Optimizer, "apply", autospec=True, side_effect=optimizer.Optimizer.apply) as apply:
         _, metrics, episodes = trainer.step(state)
 
@@ -81,7 +81,7 @@ def test_the_policy_waits_for_the_critics_warm_up_and_then_learns_from_groups_of
     before = jax.device_get(state)
     state, metrics, _ = trainer.step(state)
     assert tiny.distance(state.policy.params, before.policy.params) == 0 < metrics["critic/grad_norm"]
-    assert np.any(tiny.player(state).critic.params["value"]["weight"])
+    assert np.any(state.player.critic.params["value"]["weight"])
     state, metrics, episodes = trainer.step(state)
     assert tiny.distance(state.policy.params, before.policy.params) > 0 and metrics["no_signal"] == 0
     advantages = np.concatenate([episode.annotations["advantage"]["values"] for episode in episodes])
@@ -95,7 +95,7 @@ def test_the_stages_one_by_one_are_a_step():
     episodes = trainer.with_values(state, trainer.sample(state.policy, 2))
     staged, _ = trainer.update(state, episodes, trainer.advantages(episodes))
     stepped = trainer.step(copy)[0]
-    assert tiny.distance(*((own.policy, tiny.player(own).critic.params) for own in (staged, stepped))) < 1e-6
+    assert tiny.distance(*((own.policy, own.player.critic.params) for own in (staged, stepped))) < 1e-6
 
 
 def test_whitening_keeps_a_token_that_the_credit_masks_at_0():

@@ -99,8 +99,8 @@ def test_a_change_to_a_number_inside_optax_is_seen_as_one_of_the_rate(make):
 
 def test_a_run_starts_from_the_weights_of_another(trained):
     _, state = runs.load(tiny.config(**QUIET, model__init=trained[0], seed=5, loss__kl=0.1))
-    assert tiny.distance((state.policy.params, tiny.player(state).reference), (trained[1], trained[1])) == 0
-    assert (state.step, int(optax.tree.get(tiny.player(state).optimizer, "count"))) == (0, 0)
+    assert tiny.distance((state.policy.params, state.player.reference), (trained[1], trained[1])) == 0
+    assert (state.step, int(optax.tree.get(state.player.optimizer, "count"))) == (0, 0)
     with pytest.raises(ValueError, match=r"trained with model\.width=32, and this run has 16"):
         runs.load(tiny.config(**QUIET, model__init=trained[0], model__width=16))
     with pytest.raises(ValueError, match=r"model\.init: .* is not a workdir"):

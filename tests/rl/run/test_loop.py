@@ -34,7 +34,7 @@ def train(workdir, **changes):
 
 def arrays(state):
     return jax.tree.map(
-        np.array, jax.tree.leaves((state.policy.params, tiny.player(state).optimizer, tiny.player(state).reference))
+        np.array, jax.tree.leaves((state.policy.params, state.player.optimizer, state.player.reference))
     )
 
 
@@ -140,7 +140,7 @@ def test_a_checkpoint_of_one_mesh_restores_on_others(tmp_path):
         state = runs.load(tiny.config(**RUN, mesh__fsdp=fsdp), tmp_path)[1]
         np.testing.assert_equal(arrays(state), saved)
         assert (
-            optax.tree.get(tiny.player(state).optimizer, "mu")["embed_tokens"].addressable_shards[0].data.shape[1]
+            optax.tree.get(state.player.optimizer, "mu")["embed_tokens"].addressable_shards[0].data.shape[1]
             == 32 // fsdp
         )
 

@@ -54,14 +54,14 @@ def test_a_loss_is_traced_again_for_each_run_and_gets_the_reference_if_it_reads_
     _, state, metrics, [(_, once)] = learn(tiny.settings(loss__kind=loss), moved)
     pull[0] = 2.0
     [(_, twice)] = learn(tiny.settings(loss__kind=loss), moved)[3]
-    assert tiny.player(state).reference is not None and metrics["kl"] > 1e-4
+    assert state.player.reference is not None and metrics["kl"] > 1e-4
     assert distance(twice, optax.tree.scale(2, once)) < 1e-6
 
 
 def test_each_minibatch_is_a_step_on_whole_groups_against_the_weights_that_sampled():
     settings = tiny.settings(optimizer__minibatches=2, optimizer__updates=2)
     (start, *_), state, metrics, steps = learn(settings)
-    assert int(optax.tree.get(tiny.player(state).optimizer, "count")) == 4 and metrics["logp_gap"] < 1e-5
+    assert int(optax.tree.get(state.player.optimizer, "count")) == 4 and metrics["logp_gap"] < 1e-5
     for (params, grads), groups in zip(steps, [(0, 1), (2,)] * 2, strict=True):
         own = [(e, advantage) for e, advantage in zip(*batch(), strict=True) if e.valid and e.group in groups]
         share, total = 1 / sum(len(advantage) for _, advantage in own), jax.tree.map(np.zeros_like, params)
@@ -82,7 +82,7 @@ def test_a_transformation_sees_the_whole_clipped_gradient_and_the_schedule_scale
         updates, memory = transform.update(grads, memory, params)
         params = optax.tree.add_scale(params, 0.5, updates)
     assert distance(state.policy.params, params) < 1e-6 and "learning_rate" not in metrics
-    momentum = optax.tree.get(tiny.player(state).optimizer, "trace")
+    momentum = optax.tree.get(state.player.optimizer, "trace")
     assert jax.tree.map(lambda x: x.sharding, momentum) == jax.tree.map(lambda x: x.sharding, state.policy.params)
 
 
@@ -120,7 +120,7 @@ def test_a_mask_freezes_half_the_layers_also_after_a_resume(transform, tmp_path)
     for steps in (1, 2):
         _, state = runs.train(tiny.config(optimizer__transform=transform, steps=steps, eval__tasks=0), tmp_path)
     assert [name for name in before if distance(state.policy.params[name], before[name])] == ["layers_1"]
-    assert optax.tree.get(tiny.player(state).optimizer, "count") == 2
+    assert optax.tree.get(state.player.optimizer, "count") == 2
 
 
 def test_a_schedule_that_was_written_as_a_rate_is_warned_of(caplog):
@@ -159,8 +159,8 @@ def test_a_state_is_a_pytree_of_arrays():
     assert jax.tree.map(jnp.shape, state).policy.params["embed_tokens"] == state.policy.params["embed_tokens"].shape
     other = runs.load(tiny.config(loss__kl=0.1, credit="mt_ppo", critic__level="turn"))[1]
     change = jax.tree.map(jnp.subtract, state, other)
-    assert change.step == 1 and np.any(tiny.player(change).critic.params["value"]["weight"])
-    assert not optax.tree.norm(tiny.player(change).reference) and optax.tree.norm(change.policy) > 0
+    assert change.step == 1 and np.any(change.player.critic.params["value"]["weight"])
+    assert not optax.tree.norm(change.player.reference) and optax.tree.norm(change.policy) > 0
     assert jax.jit(lambda state: state)(state).step == 1
 
 

@@ -100,7 +100,7 @@ def test_one_update_without_kl_runs_no_extra_pass_and_skips_silent_episodes(monk
 def test_no_advantage_or_a_non_finite_gradient_changes_nothing(scale):
     settings = tiny.settings(optimizer__weight_decay=0.1)
     (params, *_), state, metrics, _ = learn(settings, advantages=[advantage * scale for advantage in batch()[1]])
-    assert (distance(state.policy.params, params), int(optax.tree.get(tiny.player(state).optimizer, "count"))) == (0, 0)
+    assert (distance(state.policy.params, params), int(optax.tree.get(state.player.optimizer, "count"))) == (0, 0)
     assert metrics["nonfinite"] == np.isnan(scale)
     assert 0 <= metrics["logp_gap"] < 1e-5
     np.testing.assert_equal([metrics["loss"], metrics["grad_norm"]], [scale, scale])

@@ -22,9 +22,7 @@ def test_a_warm_up_leaves_no_extra_copy_of_the_weights():
         trainer, first = runs.load(tiny.config(**ONE_LAYER, model__width=24, warmup__steps=steps, loss__kl=0.1))
         states = [first, *(state for state, _ in trainer.warm_up(first))]
         count = sum(array.shape == first.policy.params["embed_tokens"].shape for array in jax.live_arrays())
-        for array in jax.tree.leaves(
-            [(s.policy.params, tiny.player(s).optimizer, tiny.player(s).reference) for s in states]
-        ):
+        for array in jax.tree.leaves([(s.policy.params, s.player.optimizer, s.player.reference) for s in states]):
             array.delete()
         return count
 
