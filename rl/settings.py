@@ -1,4 +1,4 @@
-"""A config as frozen records, one for each section. docs/configuration.md describes every key."""
+"""A config as frozen records, one for each section. docs/reference.md describes every key."""
 
 import math
 import os

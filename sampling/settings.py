@@ -34,7 +34,7 @@ def at_least(section: str, record: object, **minima: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The `sampling.*` keys of a config; docs/configuration.md describes each."""
+    """The `sampling.*` keys of a config; docs/reference.md describes each."""
 
     temperature: float = 1.0
     max_turns: int = 32

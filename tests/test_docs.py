@@ -8,9 +8,12 @@ import sys
 
 import pytest
 
+from experiments.configs import base
 from tests.helpers import ROOT
 
-PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+MANUAL = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+STUDIES = "experiments/studies/figures/README.md"
+PAGES = [*MANUAL, "CHANGELOG.md"]
 LONG = re.compile(r"\.(benchmark|wikipedia|studies)|launch\.(tpu|preflight)|--config=(?!smoke|lab|cues)|# ask\.py")
 """Samples that need a cloud, a download or more than a few minutes. test_studies.py and test_tutorial.py run some."""
 
@@ -25,7 +28,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("python ")]
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, STUDIES])
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page
@@ -33,6 +36,21 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*MANUAL, STUDIES])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"[` ]((?:envs|experiments|launch|models|rl|sampling|tests)/[\w./]*)", (ROOT / page).read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_reference_lists_every_config_key_once():
+    keys = []
+    for name, value in base.get_config().to_dict().items():
+        keys += [f"{name}.{key}" for key in value] if value and isinstance(value, dict) else [name]
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/reference.md").read_text(), re.M)
+    listed = re.findall(r"`([\w.]+?)(?:\.NAME|\.\*)?`", " ".join(rows))
+    assert [key for key in keys if listed.count(key) != 1] == []
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
-"""Runs a study and stores its figures. With no name, redraws the manual's tables and plots from the stored figures."""
+"""Runs a study and stores its figures. With no name, redraws all tables and plots from the stored figures."""
 
 import argparse
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from experiments import cli
@@ -40,18 +41,19 @@ STUDIES = {
     "poker": poker,
     "dilemma": dilemma,
 }
-DOCS = Path(__file__).parents[2] / "docs"
+PAGES = (Path(__file__).parents[2] / "docs/results.md", FIGURES / "README.md")
+"""The manual shows the main studies, and the page beside the data shows the others."""
 
 
-def redraw(docs: Path) -> None:
-    """Rewrites each study's plot, and its tables, which stand between two comments on one page of the manual."""
+def redraw(pages: Sequence[Path]) -> None:
+    """Rewrites each study's plot, and its tables, which stand between two comments on one of the pages."""
     for name, study in STUDIES.items():
         tables, figure = study.draw(stored(name))
-        (page,) = (page for page in docs.glob("*.md") if f"<!-- {name} -->" in page.read_text(encoding="utf-8"))
+        (page,) = (page for page in pages if f"<!-- {name} -->" in page.read_text(encoding="utf-8"))
         marked = rf"(?<=<!-- {name} -->\n)(.*)(?=<!-- /{name} -->)"
         before, _, after = re.split(marked, page.read_text(encoding="utf-8"), flags=re.S)
         page.write_text("\n".join([before, *tables, after]), encoding="utf-8")
-        (docs / "images" / f"{name}.png").write_bytes(summary.png(figure))
+        (page.parent / "images" / f"{name}.png").write_bytes(summary.png(figure))
 
 
 def _run() -> None:
@@ -61,7 +63,7 @@ def _run() -> None:
     parser.add_argument("--squad", help="SQuAD's dev-v1.1.json, for `paper` and `searches`; without it, TFDS")
     flags = parser.parse_args()
     if flags.name is None:
-        return redraw(DOCS)
+        return redraw(PAGES)
     study = STUDIES[flags.name]
     config = study.get_config()
     config.loss.aggregation = "token"  # As in the papers whose credits the studies compare.
@@ -70,7 +72,7 @@ def _run() -> None:
     runs = study.run(config, flags.workdir / flags.name, study.SEEDS)
     lines = "".join(json.dumps(run, separators=(",", ":")) + "\n" for run in runs)
     (FIGURES / f"{flags.name}.jsonl").write_text(lines)
-    print(*study.draw(runs)[0], "`python -m experiments.studies` puts these in the manual.", sep="\n")
+    print(*study.draw(runs)[0], "`python -m experiments.studies` puts these on their page.", sep="\n")
 
 
 if __name__ == "__main__":

@@ -9,23 +9,23 @@ import pytest
 
 from envs import Reply
 from experiments.studies import dummy_call, length, prediction, races, stored
-from experiments.studies.__main__ import STUDIES, redraw
+from experiments.studies.__main__ import PAGES, STUDIES, redraw
 from experiments.studies.arms import paying
 from rl.credit import Group, check_credit, mt_grpo
-from tests.helpers import ROOT
 
 
-def pages(folder):
-    return {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.md")}
+def texts(pages):
+    return [page.read_text(encoding="utf-8") for page in pages]
 
 
-def test_the_manual_is_what_the_stored_figures_give(tmp_path):
+def test_the_pages_are_what_the_stored_figures_give(tmp_path):
     (tmp_path / "images").mkdir()
-    for name, page in pages(ROOT / "docs").items():
-        (tmp_path / name).write_text(re.sub(r"(<!-- \w+ -->\n)", r"\1stale\n", page), encoding="utf-8")
-    assert pages(tmp_path) != pages(ROOT / "docs")
-    redraw(tmp_path)
-    assert pages(tmp_path) == pages(ROOT / "docs")
+    copies = [tmp_path / page.name for page in PAGES]
+    for copy, text in zip(copies, texts(PAGES), strict=True):
+        copy.write_text(re.sub(r"(<!-- \w+ -->\n)", r"\1stale\n", text), encoding="utf-8")
+    assert texts(copies) != texts(PAGES)
+    redraw(copies)
+    assert texts(copies) == texts(PAGES)
     assert {path.stem for path in tmp_path.glob("images/*.png")} == set(STUDIES)
 
 

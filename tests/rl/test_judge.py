@@ -97,7 +97,7 @@ def test_a_run_trains_on_mcp_tools_and_a_turn_judge(judge, tmp_path):
 
 @pytest.mark.slow
 def test_agreement_with_the_string_rule_on_squad_searches(data):
-    """Prints the figures in docs/rewards.md. Each search is for a random span of a training question."""
+    """Prints the figures on the studies' page. Each search is for a random span of a training question."""
     started = time.process_time()
     suite, judge = squad(data / "squad" / "dev-v1.1.json"), local_judge("HuggingFaceTB/SmolLM2-135M-Instruct")
     print(f"\nLoading took {time.process_time() - started:.0f} CPU seconds.")
