@@ -42,6 +42,18 @@ _starting = threading.Lock()
 class AgentEnv(Env):
     """Runs `agent(task, endpoint)`, and makes each request that it sends a turn. What it returns is the answer.
 
+    A call has the error "unanswered" if no result comes back, and "bad_arguments" if it lacks a required argument. It
+    has "raised" if its result sets `is_error`, or is the error text of the Agents SDK or LangGraph. A call that is
+    malformed, or names a tool that was not offered, reaches the agent as text. Results are not cut to
+    `sampling.max_result_tokens`.
+
+    Turns without calls are recognised by their text. So if one request is sent twice, as in a vote, and gets the same
+    reply, what the agent sends next is the result of both turns, and continues the later one's segment.
+
+    A request may wait for compilation or an update, and blank lines every two seconds keep its client from timing out.
+    Async agents share one event loop and may wait for one another, so `sampling.deterministic` waits at most five
+    seconds for an agent. Making this takes 127.0.0.1 past any HTTP proxy, and on Linux raises the limit on open files.
+
     Args:
         agent: A function or a coroutine function. It calls `endpoint.base_url` with `endpoint.api_key`.
         turn_rewards: Each is given the transcript up to a turn, whose calls hold the results that the agent sent back.

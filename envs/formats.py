@@ -15,7 +15,12 @@ _PYTHON_TAG = "<|python_tag|>"
 
 
 class Format(Protocol):
-    """A call format. `tools` are OpenAI function schemas."""
+    """A call format. `tools` are OpenAI function schemas.
+
+    In the shipped formats, a tag inside a call's argument is part of that argument, and JSON that nests deeper than 32
+    levels is malformed. `Terse` and `Tagged` return results in a user's message, inside `<result>` tags, and escape
+    any such tag that a result holds. `Qwen` and `Llama` return them as messages of the role `tool`.
+    """
 
     def prompt(self, system: str, question: str, tools: Schemas, max_calls: int) -> Prompt:
         """Opens an episode."""

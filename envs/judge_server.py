@@ -37,11 +37,17 @@ class ServerJudge:
 
     It keeps its own time limits, so a wait for it counts against no reward's.
 
+    The model is asked at temperature 0. It may reason first, and its last line must be yes, no or a number in [0, 1].
+    A reply that is cut is no verdict. If the server refuses `temperature` or `max_tokens`, as reasoning models do, the
+    first is dropped and the second is sent as `max_completion_tokens`, for which the default of 512 becomes 8,192.
+    The last 20,000 scores are cached in memory. HTTP 401, 403 and 404 stop the run at once.
+
     Attributes:
         base_url: Such as `http://127.0.0.1:8000/v1`.
         model: The model's name on the server.
         key_env: The name of the environment variable that holds the key. Without it, no key is read.
-        tools: Functions that the judge may call before its verdict.
+        tools: Functions that the judge may call before its verdict, in up to 4 rounds. Results are cut to 8,000
+            characters.
         max_tokens: For one reply, reasoning included.
         timeout: Seconds for one request, or one call of a tool.
         retries: Further attempts after a failed request or a reply without a valid verdict.

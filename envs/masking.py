@@ -36,7 +36,12 @@ _ASSIGNED = re.compile(r"""\b([\w-]{1,64})["']? ?[=:] ?(?=["']?(?:Bearer |Basic 
 
 
 def is_secret(name: object, value: object) -> bool:
-    """Whether a value that goes by this name is a secret."""
+    """Whether a value that goes by this name is a secret.
+
+    Under a name such as `api_key` or `password`, any text is. Under one that only ends in `key`, `token` or `secret`,
+    it must be one word of at least 24 characters, or of at least 8 with a digit or a hyphen. Even then it is none if
+    it looks like a name in code, such as `fold_number_2`, or stands under a key of data, such as `answer_key`.
+    """
     if not (isinstance(name, str) and isinstance(value, str) and value):
         return False
     is_likely = _LIKELY_NAME.search(name) and not _OF_DATA.search(name)

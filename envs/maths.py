@@ -1,4 +1,8 @@
-"""Checks a mathematical answer, and a calculator tool."""
+"""Checks a mathematical answer, and a calculator tool.
+
+The calculator is exact, and shows a fraction to 12 digits. It refuses an expression of over 300 characters and any
+value of over 1,000 bits, so `9**9**9` fails at once.
+"""
 
 import ast
 import logging
@@ -41,7 +45,8 @@ def math_equal(reply: str, gold: str) -> bool:
     r"""Whether the reply's final answer equals `gold`, by math-verify. Safe on any thread.
 
     The final answer is the last `\boxed{}`; without one, what follows the last "answer is", "answer:" or "####",
-    or else the whole reply. A hedge ("3 or 4") is wrong, as is an answer that takes over 5 s to check.
+    or else the whole reply. A hedge ("3 or 4") is wrong, as is an answer that has over 1,000 characters or takes
+    over 5 s to check. Without a box, a sentence must hold just one number or formula.
     """
     answer, gold = _final(reply), _final(gold)
     if not answer or not gold or len(answer) > MAX_ANSWER_CHARS:

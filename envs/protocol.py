@@ -129,7 +129,13 @@ CallError = Literal[
 
 @dataclass(frozen=True)
 class Call:
-    """One attempt to call a tool, and the result as the policy saw it. `traceback` is logged, but not stored."""
+    """One attempt to call a tool, and the result as the policy saw it. `traceback` is logged, but not stored.
+
+    A call that was written wrongly has the `error` "malformed", "unknown_tool" or "bad_arguments". One whose tool
+    failed has "raised", "timeout" for code that overran its sandbox, or "crashed" for a process that died. After an
+    outage or a missed deadline it is "unavailable", and a `ToolEnv` ends the episode and leaves it out. Under
+    `AgentEnv` it is "unanswered" if the agent sent no result back.
+    """
 
     name: str
     args: Mapping[str, Any]
@@ -212,7 +218,11 @@ class Env(abc.ABC):
         """Scores the finished episode."""
 
     def fork(self) -> "Env":
-        """An independent environment in the same state, between two turns."""
+        """An independent environment in the same state, between two turns.
+
+        A fork gets a thread of its own, on which this is called. If the environment holds a sqlite3 connection or a
+        `threading.local`, its forks share its thread instead and take turns, unless a `Replay` makes them anew.
+        """
         raise CannotFork(f"{type(self).__name__} cannot fork: define fork(), or wrap it in envs.Replay.")
 
     def close(self) -> None:  # noqa: B027

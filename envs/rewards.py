@@ -85,7 +85,11 @@ def weighted(weight: float, reward: Reward) -> Reward:
 
 
 def paper_rewards(format: Format, match: Reward = exact_match) -> tuple[dict[str, Reward], dict[str, Reward]]:
-    """The turn rewards and the outcome rewards of arXiv 2505.11821, with its weights. `match` keeps its name."""
+    """The turn rewards and the outcome rewards of arXiv 2505.11821, with its weights. `match` keeps its name.
+
+    Turns earn 0.2 for `tool_ran` and 0.5 for `evidence_found`. The outcome is 1 for `match`, 0.5 for `answer_present`,
+    and 0.2 each for `well_formed` and `tags_once`. A last turn whose call is never read scores 0 for those two.
+    """
     turn = {"tool_ran": weighted(0.2, tool_ran), "evidence_found": weighted(0.5, evidence_found)}
     outcome = {
         "answer_present": weighted(0.5, answer_present),

@@ -13,7 +13,10 @@ MAX_PRINTED_BYTES = 1 << 20
 
 
 def python_tool(timeout: float = 2.0, memory_mb: int = 64) -> Callable[[str], str]:
-    """A tool named `python`. Each call runs in a new process, so no variable outlives it."""
+    """A tool named `python`. Each call runs in a new process, so no variable outlives it.
+
+    A call may have 100,000 characters of code, and may print 1 MiB.
+    """
     if not 0 < timeout < math.inf or memory_mb < 1:
         raise ValueError(f"Got timeout={timeout} and memory_mb={memory_mb}; both must be positive and finite.")
     monty = require("pydantic_monty", "maths")

@@ -81,7 +81,7 @@ class Index:
         return [self._searcher.doc(address)["text"][0].decode() for _, _, address in sorted(ranked)[:k]]
 
     def tool(self, name: str = "search", k: int = 1) -> Callable[[str], str]:
-        """A tool that gives the best `k` passages, one a line."""
+        """A tool that gives the best `k` passages, one a line. Only a query's first 1,000 characters count."""
 
         def search(query: str) -> str:
             """Searches an encyclopedia and returns the text that best matches the query."""

@@ -1,4 +1,11 @@
-"""Trains credits, or values of any keys, with several seeds. Draws a table and curves. The same command resumes."""
+"""Trains credits, or values of any keys, with several seeds. Draws a table and curves. The same command resumes.
+
+In the first table, "by seed" is each seed's last score, and "over ARM" the mean difference from the first arm, with
+half of its paired 95% interval. "seeds at" counts those whose last score reaches the target. "episodes needed" is the
+median number sampled before an evaluation first reached it, and "ratio" the geometric mean of that number over the
+first arm's, which is given only if every seed of both reached it. Episodes and "tokens" include forks. arms.csv holds
+that table, and runs.csv every curve. The band of a plot runs from the lowest seed to the highest.
+"""
 
 import argparse
 import functools
@@ -33,8 +40,13 @@ def compare(
 ) -> str:
     """Trains each arm with `seeds` seeds from `config.seed` on, in `workdir/seed-N/LABEL`. Returns `redraw`'s table.
 
-    Finished runs are skipped. The arms of a seed start from one warm-up, unless their own keys would change it.
-    What earlier calls found for other arms and seeds stays in the table.
+    An arm is a credit, or the keys in which it differs, as in `{"credit": "tree_mt_grpo", "forks.tree": 2}`. Finished
+    runs are skipped. What earlier calls found for other arms and seeds stays in the table.
+
+    The arms of a seed start from one warm-up if they change only `credit`, `annotate`, `stages`, `steps`,
+    `snapshot_every`, `forks.*`, `batch.*`, `group_rewards.*`, `loss.*` other than `kl` and `kind`, `critic.*` other
+    than `level` and `transform`, or the optimiser's `learning_rate`, `ramp_steps`, `schedule`, `updates` and
+    `minibatches`. Any other arm runs its own, as does one that changes `batch.tasks` under `sampling.staleness`.
     """
     if not (isinstance(arms, Mapping) and arms and all(isinstance(label, str) for label in arms)):
         raise ValueError(f"arms={arms!r} is not valid: expected a mapping from labels to credits.")

@@ -1,4 +1,9 @@
-"""Trains a reward model on preference pairs, on labelled chats or on a run's episodes. The same command resumes."""
+"""Trains a reward model on preference pairs, on labelled chats or on a run's episodes. The same command resumes.
+
+It reads the config's model, optimizer, mesh, packing and checkpoint keys, and its steps and seed. A step takes
+batch.tasks tasks, with up to batch.group examples of each. An example longer than sampling.max_context is left out.
+The workdir's model/ is a Hugging Face sequence classifier.
+"""
 
 import argparse
 import contextlib

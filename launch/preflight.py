@@ -1,4 +1,11 @@
-"""Compiles a config's programs for TPUs or GPUs that it need not have, and says whether they fit."""
+"""Compiles a config's programs for TPUs or GPUs that it need not have, and says whether they fit.
+
+Every phase counts the weights, the optimiser's state, any reference, critic, seats and reward models, the programs'
+code, and the temporaries of its largest program. `copy` adds the sampler's weights, and `prefill` and `decode` those
+and the cache. `optimizer` adds the gradients, and `gradient` those, a trunk's keys and values, and one chunk's
+activations. `scoring` adds a reward model's pass. The last line of output is JSON, whose fields the docstring of
+`launch.preflight.check` explains.
+"""
 
 import argparse
 import dataclasses
@@ -36,6 +43,16 @@ def check(settings: Settings, config: dict[str, Any], devices: Sequence, chip: C
     """The report on a model's `config.json`. Every program is compiled for all of `devices`, as the run's will be.
 
     Which kernel a run takes is known only on the device, so it must fit on the XLA path and with each of the others.
+
+    Returns:
+        fits, reason, advice: The verdict, and the keys to change. The one that aims at most memory comes first.
+        peak_gib, phases_gib, arrays_gib: Memory on one chip: at the worst moment, in each phase, and by kind of array.
+        kernels, pallas: Whether each kernel compiles, and whether a Pallas kernel does for the update.
+        replicas, cache_tokens: How many replicas sample, and the tokens that each one's cache holds.
+        estimate_s: A lower bound on the seconds of prefill, decoding, the update and the whole step.
+        compile_s, compile_wall_s: The CPU seconds that compiling took, and the seconds on the clock.
+        programs: For each, its `devices`, whether it holds a Pallas `kernel`, its `collectives` by kind, and how many
+            of those are `overlapped` with a matmul on a GPU.
     """
     started, started_cpu = time.perf_counter(), time.process_time()
     body = make_body(settings, config, read_architecture(config).vocabulary, devices)

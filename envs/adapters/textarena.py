@@ -29,6 +29,9 @@ def textarena(
 ) -> Suite:
     """A TextArena game, with a task for each seed. The policy's seat is the seed modulo `players`.
 
+    A fork replays the episode, so it meets its parent's luck, and needs an opponent that repeats itself, as one that
+    draws from `random` does. Word games download NLTK data when they are made, and a few games call a hosted model.
+
     Args:
         id: A registered id, such as "Sudoku-v0".
         options: Arguments for the game, which replace those it is registered with.

@@ -35,6 +35,11 @@ READ = {"role", "from", "content", "value", "refusal", "tool_calls", "function_c
 def read_chat(messages: Any, place: str, tools: Sequence[Message] = (), any_role: bool = False) -> list[Message]:
     """Some messages, with the results of parallel calls in the order of those calls, since templates show no ids.
 
+    A role stands under `role` or `from`, and is system or developer, user or human, assistant or gpt, or tool or
+    function. Content stands under `content` or `value`, as text or as text parts, and a tool's may be JSON data.
+    Reasoning is read from the fields in `REASONING`, or from `<think>` tags that open the content. `tool_calls` may
+    come with or without `function`, and their arguments as an object or as JSON text. A null field counts as absent.
+
     Args:
         place: Where they come from, for errors.
         tools: The chat's tools, as `read_tools` gave them.

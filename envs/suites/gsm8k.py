@@ -24,6 +24,9 @@ _NUMBER = r"\d*\.?\d+"
 def gsm8k(path: str | None = None, split: str = "test") -> Suite:
     """The official splits. A right answer pays 1, the calls of an episode at most 0.5, and no answer -0.1.
 
+    A call is paid for being first to compute a value of the reference solution, so another valid route earns less.
+    Warm-up examples replay a training solution and give its answer, so they teach more than the format.
+
     Args:
         path: A folder with the official `train.jsonl` and `test.jsonl`. With none, they come through TFDS.
         split: "test", or "dev" to tune on a tenth of the training problems, which are then not trained on.

@@ -22,6 +22,8 @@ _OPENING_WORDS = 12
 def multihop(path: str | None = None, split: str = "test") -> Suite:
     """Searches the paragraphs of all the file's questions. A quarter of the questions are held out.
 
+    The evidence is the supporting paragraphs, or the answer where a file marks none.
+
     Args:
         path: A HotpotQA or MuSiQue file, or rows of `question`, `answers` and a `document` of paragraphs.
         split: "test", or "dev" to tune on questions taken out of the training part.

@@ -21,6 +21,9 @@ Row = tuple[str, str, str, str, list[str]]  # Article, paragraph, id, question, 
 def squad(path: str | None = None, split: str = "test") -> Suite:
     """Questions of at most 14 words with an answer of at most 3. A quarter of the articles are held out.
 
+    `dev-v1.1.json` gives 5,263 training tasks and 1,738 test tasks. Searching for the question itself has a
+    `retrieval_hit` of 0.69 on the first 1,000 training tasks.
+
     Args:
         path: A file in the official JSON format. With none, the v1.1 development set comes through TFDS.
         split: "test", or "dev" to tune on articles taken out of the training part.
