@@ -110,10 +110,10 @@ def test_a_kernel_lowers_in_the_programs_of_its_jobs(platform, kernel, call):
 
 
 @pytest.mark.parametrize("model", ["7B", slow("Gemma 3 4B"), slow("Qwen3-30B-A3B")])
-def test_no_program_grows_with_the_layers(model):
+def test_no_program_but_the_optimisers_grows_with_the_layers(model):
     keys = ("packing.micro_batch", "2048"), ("sampling.cache_tokens", "65536")
     few, many = (lowered("cuda", "long_7b", model, keys=keys, num_hidden_layers=layers) for layers in (6, 30))
-    assert [text.count("\n") for text in few.values()] == [text.count("\n") for text in many.values()]
+    assert {name for name in few if few[name].count("\n") != many[name].count("\n")} == {"empty state", "step"}
 
 
 @pytest.mark.parametrize(

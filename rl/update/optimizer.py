@@ -116,8 +116,8 @@ def _freezing_the_rest(transform: optax.GradientTransformation) -> optax.Gradien
     def update(grads: Params, state: Any, params: Params | None = None) -> tuple[Params, Any]:
         updates, state = transform.update(grads, state, params)
         left_out = jax.tree.map(lambda update, grad: update is grad, updates, grads)
-        if jax.tree.all(left_out):  # That is no mask, and `check_descends` refuses it.
-            return updates, state
+        if jax.tree.all(left_out):
+            raise ValueError(f"The transform changes no gradient. If it has a mask, the weights are {sorted(grads)}.")
         return jax.tree.map(lambda update, out: jnp.zeros_like(update) if out else update, updates, left_out), state
 
     return optax.GradientTransformation(transform.init, update)

@@ -14,7 +14,7 @@ from envs.data.ratings import Rated, read_ratings
 from rl.reward_model.calibration import auc, fit_temperature, quality
 from rl.reward_model.examples import Source, read_examples, split_by_task
 from rl.reward_model.fitting import Data, calibrated
-from rl.run.workdir import Writer, locate
+from rl.run.workdir import Writer, load_episodes, locate
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request
 from tests.helpers import tiny
@@ -127,15 +127,24 @@ def test_a_reward_that_an_episode_lacks_is_a_label_of_0(stored, label, labels):
     assert [example.labels for example in read_examples(Source(stored, label))] == labels
 
 
-def test_a_label_that_a_model_paid_is_warned_of_and_a_game_is_refused(stored, caplog):
+def test_a_label_that_a_model_paid_is_warned_of(stored, caplog):
     Writer(locate(stored)).begin({"defaults": 2, "reward_models": {"won": "somewhere"}})
     read_examples(Source(stored, "long"))
     assert not caplog.text
     read_examples(Source(stored, "won"))
     assert "--label=replaced/NAME" in caplog.text
-    Writer(locate(stored)).begin({"defaults": 2, "seats": {"ann": "policy"}})
-    with pytest.raises(ValueError, match="a game"):
+
+
+def test_a_games_episodes_are_examples_only_if_they_hold_what_each_seat_was_told(stored):
+    played = [dataclasses.replace(episode, seat="ann") for episode in load_episodes(stored, 1)]
+    (writer := Writer(locate(stored))).begin({"defaults": 2})
+    writer.add_episodes("train", 1, played)
+    with pytest.raises(ValueError, match="what each seat was told"):
         read_examples(Source(stored))
+    turns = tuple(dataclasses.replace(turn, heard="Your move.") for turn in played[0].turns)
+    writer.add_episodes("train", 1, [dataclasses.replace(played[0], turns=turns)])
+    ((chat,),) = (example.chats for example in read_examples(Source(stored)))
+    assert [message["content"] for message in chat[::2]] == ["Your move."] * 2
 
 
 def test_a_few_pairs_that_are_all_in_order_do_not_make_the_pay_huge():
