@@ -174,7 +174,7 @@ def _read_dense(config: dict[str, Any]) -> Architecture:
         frequencies=rope.frequencies(rope.read_ropes(config)[FULL], head_size),
         tied=config.get("tie_word_embeddings", False),
         qkv_bias=family == "qwen2",
-        qk_norm=family not in ("llama", "qwen2"),
+        qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
     )
 
 

@@ -86,7 +86,7 @@ def start_critic(policy: Policy, optimizer: Optimizer) -> Critic:
     return Critic(params, optimizer.start(params))
 
 
-def with_values(level: str, player: Player, episodes: Sequence[Episode]) -> list[Episode]:
+def with_critic_values(level: str, player: Player, episodes: Sequence[Episode]) -> list[Episode]:
     """Annotates each valid episode with the `value` before each turn, and at token level each `token_value`."""
     valid = [episode for episode in episodes if episode.valid]
     flat = passes.results(_network(player), _sequences(valid, level))

@@ -144,7 +144,7 @@ class Episode:
         return dataclasses.replace(self, annotations={**self.annotations, name: {"per": per, "values": array.tolist()}})
 
     def failed(self, fault: Whose, error: str) -> "Episode":
-        """A copy that could not be scored."""
+        """A copy that could not be scored. It is left out if the "world" is at fault, and else it ranks last."""
         return dataclasses.replace(self, fault=fault, error=error)
 
     def transcript(self) -> Transcript:

@@ -113,7 +113,7 @@ def test_a_kernel_lowers_in_the_programs_of_its_jobs(platform, kernel, call):
 def test_no_program_but_the_optimisers_grows_with_the_layers(model):
     keys = ("packing.micro_batch", "2048"), ("sampling.cache_tokens", "65536")
     few, many = (lowered("cuda", "long_7b", model, keys=keys, num_hidden_layers=layers) for layers in (6, 30))
-    assert {name for name in few if few[name].count("\n") != many[name].count("\n")} == {"empty state", "step"}
+    assert {name for name in few if few[name].count("\n") != many[name].count("\n")} == {"empty state", "norm", "step"}
 
 
 @pytest.mark.parametrize(

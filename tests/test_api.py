@@ -30,7 +30,7 @@ INTERNAL |= {
     "Episode.paid",
     "Episode.kind",
     "Credit.least_valid",
-    *("Step.next_prompt", "Step.ending", "Prompt.unguided", "Episode.failed"),
+    *("Step.next_prompt", "Step.ending", "Prompt.unguided"),
 }
 INTERNAL |= {"Policy.network", "Policy.copy", "Trainer.start"}
 

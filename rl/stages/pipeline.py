@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+import jax
+
 from envs.protocol import Suite
-from rl import critic
+from rl.critic import with_critic_values
 from rl.groups import with_values
 from rl.players import for_each_learner
 from rl.reward_model.scorer import load_scorers
@@ -18,7 +20,7 @@ from rl.state import Player, State
 from sampling.episode import Episode, with_cause
 
 Stage = Callable[[State, list[Episode]], list[Episode]]
-"""All hosts call a stage together, each with the whole batch."""
+"""Changes the rewards or annotations of some whole groups. All hosts call it together, with the same ones."""
 
 IN_EVALUATION = "success", "reward_models", "failures"
 """The stages that held-out episodes also go through. They do not read the state."""
@@ -43,7 +45,7 @@ def make_stages(settings: Settings, suite: Suite) -> dict[str, Stage]:
         annotate = partial(for_each_learner, settings, partial(_annotated, settings))
         stages["annotate"] = partial(_own_stage, "annotate", annotate)
     if settings.critic.level:
-        stages["critic"] = partial(for_each_learner, settings, partial(critic.with_values, settings.critic.level))
+        stages["critic"] = partial(for_each_learner, settings, partial(with_critic_values, settings.critic.level))
     return stages
 
 
@@ -55,7 +57,20 @@ def _annotated(settings: Settings, player: Player, episodes: list[Episode]) -> l
 
 def _own_stage(key: str, stage: Stage, state: State, episodes: list[Episode]) -> list[Episode]:
     """All hosts run a user's code, which may need all devices. Their results may differ, so the first decides."""
-    changed = stage(state, episodes)
-    if not isinstance(changed, list | tuple) or not all(isinstance(episode, Episode) for episode in changed):
-        raise ValueError(f"{key} returned {changed!r:.60}; expected a list of episodes.")
-    return hosts.on_first(lambda: [with_cause(episode) for episode in changed])
+
+    def checked() -> list[Episode]:
+        changed = stage(state, episodes)
+        if not isinstance(changed, list | tuple) or not all(isinstance(episode, Episode) for episode in changed):
+            raise ValueError(f"{key} returned {changed!r:.60}; expected a list of episodes.")
+        if list(map(_place, changed)) != list(map(_place, episodes)):
+            raise ValueError(
+                f"{key} must return the episodes that it is given, in their order, or the metrics and the baselines "
+                'would be wrong. To leave one out of training, return episode.failed("world", REASON) in its place.'
+            )
+        return [with_cause(episode) for episode in changed] if jax.process_index() == 0 else []
+
+    return hosts.gather(checked)[0]
+
+
+def _place(episode: Episode) -> tuple:
+    return episode.group, episode.seat, episode.sample, episode.branch

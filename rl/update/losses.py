@@ -94,6 +94,9 @@ def logistic(outputs: Outputs, given: Given) -> PerToken:
 
 
 BUILT_IN = {"clip": clip, "cispo": cispo, "gspo": gspo}
+"""The losses that `loss.kind` can name. Each takes the tokens, and the two bounds of the ratio."""
+PROPORTIONAL = "clip", "cispo", "gspo"
+"""Those that are 0 where the advantage is, so that the update can skip such episodes."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ class PolicyLoss:
     @property
     def needs_advantage(self) -> bool:
         """Whether a token with no advantage is known to have no gradient."""
-        return isinstance(self.kind, str) and not self.kl
+        return self.kind in PROPORTIONAL and not self.kl
 
 
 def check_loss(function: Callable[[Tokens], Any]) -> None:

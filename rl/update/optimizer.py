@@ -43,10 +43,10 @@ class Optimizer:
     def trace(self) -> Traces:
         """Its programs."""
         params, state = abstract_network(self.body, self.head).params, self.shapes
-        norm = abstract(self.body.model.mesh, (), jnp.float32)
         return {
             "empty state": trace(self._init, (params,), state),
-            "step": trace(self._step, (params, state, params, 1.0), (params, state, norm), ("params", "state")),
+            "norm": trace(optax.tree.norm, (params,), abstract(self.body.model.mesh, (), jnp.float32)),
+            "step": trace(self._step, (params, state, params, 1.0), (params, state), donated=("params", "state")),
         }
 
     def start(self, params: Params) -> optax.OptState:
@@ -58,8 +58,11 @@ class Optimizer:
 
         A gradient that is not finite changes nothing.
         """
-        params, state, norm = compiled(Optimizer.trace, self)["step"](params, state, grads, float(rate))
-        return params, state, float(norm)
+        programs = compiled(Optimizer.trace, self)
+        norm = float(programs["norm"](grads))
+        if np.isfinite(norm):
+            params, state = jax.block_until_ready(programs["step"](params, state, grads, float(rate)))
+        return params, state, norm
 
     def check_descends(self, key: str) -> None:
         """Refuses a transformation that moves a weight along the gradient, in a few steps on small stand-ins."""
@@ -84,30 +87,30 @@ class Optimizer:
         # A state may hold the weights themselves, and one buffer cannot be given up twice.
         return jax.tree.map(jnp.copy, self.transform.init(params))
 
-    def _step(self, params: Params, state: Any, grads: Params, rate: Any) -> tuple[Params, Any, jax.Array]:
-        updates, new_state = self.transform.update(grads, state, params)
-        new_params = optax.apply_updates(params, optax.tree.scale(rate, updates))
-        norm = optax.tree.norm(grads)
-
-        def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
-            return jnp.where(jnp.isfinite(norm), new.astype(old.dtype), old)
-
-        return *jax.tree.map(if_finite, (new_params, new_state), (params, state)), norm
+    def _step(self, params: Params, state: Any, grads: Params, rate: Any) -> tuple[Params, Any]:
+        updates, new = self.transform.update(grads, state, params)
+        params = optax.apply_updates(params, optax.tree.scale(rate, updates))
+        return params, jax.tree.map(lambda now, was: now.astype(was.dtype), new, state)
 
 
 def make_optimizer(body: Body, head: Head, options: Options, transform: Any = None) -> Optimizer:
     """Clips the gradient, and then applies a user's `transform`, or else AdamW with the `optimizer.*` keys."""
     if transform is None:
         return Optimizer(body, head, _clipped_adamw(options.clip, options.b1, options.b2, options.weight_decay))
-    clip = optax.clip_by_global_norm(options.clip)
-    return Optimizer(body, head, optax.named_chain(("clip", clip), ("transform", _freezing_the_rest(transform))))
+    chain = optax.named_chain(("clip", _clip(options.clip)), ("transform", _freezing_the_rest(transform)))
+    return Optimizer(body, head, chain)
 
 
 @functools.cache
 def _clipped_adamw(clip: float, b1: float, b2: float, weight_decay: float) -> optax.GradientTransformation:
     """Its rate is 1, so that the warm-up and every schedule share a program."""
     adamw = optax.adamw(1.0, b1, b2, weight_decay=weight_decay)
-    return optax.named_chain(("clip", optax.clip_by_global_norm(clip)), ("adam", adamw))
+    return optax.named_chain(("clip", _clip(clip)), ("adam", adamw))
+
+
+def _clip(most: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` as one factor. For optax's own, XLA keeps a further copy of the whole gradient."""
+    return optax.stateless(lambda grads, _: optax.tree.scale(most / jnp.maximum(optax.tree.norm(grads), most), grads))
 
 
 def _freezing_the_rest(transform: optax.GradientTransformation) -> optax.GradientTransformation:

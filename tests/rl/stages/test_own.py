@@ -27,7 +27,21 @@ def test_its_reward_is_credited_logged_and_timed_and_evaluation_is_left_alone():
     assert "eval/rewards/length" not in trainer.evaluate(state)[0]
 
 
-def test_one_that_returns_no_episodes_is_named():
-    trainer, state = runs.load(tiny.config(stages=[lambda state, episodes: None]))
-    with pytest.raises(ValueError, match=r"stages\[0\] returned None"):
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        (lambda state, episodes: None, r"stages\[0\] returned None"),
+        (lambda state, episodes: episodes[1:], "must return the episodes that it is given"),
+        (lambda state, episodes: episodes * 2, "must return the episodes that it is given"),
+    ],
+)
+def test_one_that_drops_or_adds_episodes_is_refused(stage, message):
+    trainer, state = runs.load(tiny.config(stages=[stage]))
+    with pytest.raises(ValueError, match=message):
         trainer.step(state)
+
+
+def test_an_episode_that_it_marks_as_failed_is_counted_and_gets_no_advantage():
+    trainer, state = runs.load(tiny.config(stages=[lambda _, all: [all[0].failed("world", "Unwanted."), *all[1:]]]))
+    _, metrics, episodes = trainer.step(state)
+    assert metrics["faults/invalid"] == 1 and not any(episodes[0].annotations["advantage"]["values"])

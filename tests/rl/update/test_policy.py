@@ -8,10 +8,13 @@ import numpy as np
 import optax
 import pytest
 
+from rl.policy import make_body, open_model
 from rl.run.checkpoints import Checkpoints, restore
 from rl.run.workdir import locate
 from rl.settings import Loss
 from rl.update import passes
+from rl.update.heads import TokenHead
+from rl.update.optimizer import make_optimizer
 from rl.update.policy import token_weights
 from tests.helpers import tiny
 from tests.helpers.tiny import distance
@@ -86,6 +89,15 @@ def test_the_step_is_adamw_on_the_clipped_gradient():
         updates, memory = oracle.update(grads, memory, params)
         params = optax.apply_updates(params, updates)
     assert distance(state.policy.params, params) < 1e-6
+
+
+@pytest.mark.slow
+def test_the_optimiser_needs_no_further_copy_of_the_weights():
+    settings = tiny.settings(model__layers=4, model__width=128)
+    body = make_body(settings, open_model(settings.model).config, 300)
+    step = make_optimizer(body, TokenHead(1.0), settings.optimizer).trace()["step"].lower().compile()
+    weights = 4 * sum(weight.size for weight in jax.tree.leaves(body.params))
+    assert step.memory_analysis().temp_size_in_bytes < weights / 10
 
 
 def test_one_update_without_kl_runs_no_extra_pass_and_skips_silent_episodes(monkeypatch):
