@@ -73,8 +73,9 @@ def test_the_xla_path_calls_no_kernel(platform, config, model):
     assert custom_calls(programs) <= {"mhlo.topk"}
 
 
-@pytest.mark.parametrize("platform", ["cuda", slow("tpu")])
-@pytest.mark.parametrize("config", ["long_7b", slow("triviaqa_7b")])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("config", ["long_7b", "triviaqa_7b"])
+@pytest.mark.slow
 def test_no_array_has_the_square_of_the_context(platform, config):
     """Let a chunk and a prefill be a whole context, and double all three. An array of the square would quadruple."""
     context = load_config(config).sampling.max_context

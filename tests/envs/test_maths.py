@@ -70,6 +70,7 @@ def test_fractions_compare_by_value(x, scale):
     assert math_equal(reply, str(x)) and not math_equal(reply, str(x + 1))
 
 
+@pytest.mark.slow
 def test_a_hung_check_off_the_main_thread_fails_in_time_and_harms_no_later_one():
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(math_equal, "3/4", "0.75").result()

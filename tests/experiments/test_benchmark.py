@@ -7,6 +7,7 @@ from experiments.benchmark.workloads import WORKLOADS, Workload, measure
 from tests.helpers import tiny
 
 
+@pytest.mark.slow
 def test_a_workload_computes_each_distinct_token_once():
     workload = Workload(tasks=2, group=4, system=24, task=16, turns=3, reply=6, result=20)
     words = tuple(" " + "".join(letters) for letters in itertools.product("abcdefghijkl", repeat=3))

@@ -25,6 +25,7 @@ def command(module, *flags, cwd=ROOT):
     )
 
 
+@pytest.mark.slow
 def test_smoke_trains_offline_with_tool_turns_and_evaluates_again(tmp_path):
     done = command("experiments.train", "--config=smoke", f"--workdir={tmp_path}")
     assert done.returncode == 0, done.stderr

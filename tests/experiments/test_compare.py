@@ -160,6 +160,7 @@ def test_an_arm_from_the_shared_warm_up_equals_a_run_on_its_own(tmp_path, capsys
     assert any(row.get("grad_norm") for row in load_metrics(tmp_path / "alone"))
 
 
+@pytest.mark.slow
 def test_the_episodes_of_an_arm_with_forks_are_all_counted(tmp_path):
     suite = Suite(tiny.TASKS, tiny.TASKS, partial(Replay, tiny.Chatter))
     compare(tiny.config(suite=lambda: suite, steps=1, model__layers=1), {"tree": {"forks.tree": 2}}, tmp_path, seeds=1)

@@ -32,6 +32,7 @@ def test_every_stage_passes_and_saves_its_figures(tmp_path):
     assert figures["peer"]["large/trl/step_ratio"] > 0
 
 
+@pytest.mark.slow
 def test_a_stage_that_runs_out_of_time_does_not_stop_the_next(tmp_path):
     stages = "learning", "weights", "kernels"
     done, figures = check(tmp_path, "--patience=0.001", "--stages", "learning", "kernels")

@@ -22,6 +22,7 @@ def copied(name, tmp_path, *changes):
 
 
 @pytest.mark.parametrize("name", BEGAN_WITH)
+@pytest.mark.slow
 def test_a_run_resumes_under_its_own_credit_loss_limits_and_prompt_each_time(name, tmp_path, caplog):
     config, workdir = copied(name, tmp_path)
     assert (config.credit, config.loss.aggregation, config.sampling.max_context) == ("reward_to_go", "constant", 8192)

@@ -50,6 +50,7 @@ def exported(workdir, monkeypatch):
 
 
 @pytest.mark.parametrize("episodes_every", [0, 1])
+@pytest.mark.slow
 def test_the_folder_alone_generates_our_greedy_turn_and_stops_there(pretrained, tmp_path, monkeypatch, episodes_every):
     keys = {
         "warmup__steps": 80,

@@ -151,5 +151,5 @@ def test_a_served_run_scores_as_it_does_in_the_trainer(tmp_path):
 def test_a_reply_that_cannot_be_read_costs_only_its_episode():
     with serving(lambda body: {"content": [{"type": "image_url"}]}) as server:
         remote = Remote(server.url, "any", None, Sampling(), Template())
-        (episode,), _ = remote.play([Request(tiny.tool_env(), tiny.TASKS[0])], Distribution())
+        (episode,) = remote.play([Request(tiny.tool_env(), tiny.TASKS[0])], Distribution())
     assert episode.fault == "world" and "Only text is supported" in episode.error

@@ -37,6 +37,7 @@ def test_no_arm_or_seed_is_left_out(name):
     assert sorted((run["label"], run["seed"]) for run in stored(name)) == sorted(planned)
 
 
+@pytest.mark.slow
 def test_an_arm_learns_from_its_own_rewards_alone():
     turn, calls, right = [[0, 1], [0, 1], [0, -1]], {"any": [[1, 0], [1, 0], [0, 0]]}, {"right": [0, 1, 1]}
     everything = Group(turn, {**calls, "useful": [[0, 0], [1, 0], [0, 0]]}, {**right, "short": [0, 0, 3]})

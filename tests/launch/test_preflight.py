@@ -103,6 +103,7 @@ def test_every_program_is_compiled_for_all_the_devices():
     assert "An estimate, not a measurement" in preflight.describe("v5e:2x2", found)
 
 
+@pytest.mark.slow
 def test_arrays_that_cannot_fit_are_reported_without_compiling(data):
     found = check("triviaqa_7b", qwen(data))
     assert found["arrays_gib"]["weights"] == pytest.approx(7.616e9 * 4 / len(jax.devices()) / 2**30, abs=0.01)
@@ -123,6 +124,7 @@ def test_the_advice_names_first_the_key_that_frees_most(keys, key):
     assert not found["fits"] and key in found["advice"][0]
 
 
+@pytest.mark.slow
 def test_the_estimate_follows_the_usual_rules_of_thumb(data):
     """Training costs 6 FLOP a weight and token, and a step of decoding one row reads each weight once."""
     keys = {

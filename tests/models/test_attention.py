@@ -15,7 +15,7 @@ from models.backend import BACKENDS, XLA
 from models.sharding import make_mesh
 
 SHAPES = [
-    pytest.param(12, 2, 128, jnp.bfloat16, 1e-2, None, id="bf16"),
+    pytest.param(12, 2, 128, jnp.bfloat16, 1e-2, None, id="bf16", marks=pytest.mark.slow),
     pytest.param(9, 3, 24, jnp.float32, 1e-5, None, id="f32"),
     pytest.param(4, 2, 24, jnp.float32, 1e-5, 23, id="window", marks=pytest.mark.slow),
     pytest.param(4, 1, 256, jnp.bfloat16, 1e-2, 70, id="window, wide heads", marks=pytest.mark.slow),

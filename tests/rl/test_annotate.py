@@ -64,6 +64,7 @@ def test_answer_logp_passes_over_invalid_episodes_and_refuses_bad_input(policy):
         answer_logp(policy, [], template="Answer:")
 
 
+@pytest.mark.slow
 def test_a_teacher_pays_its_logp_minus_the_policys_and_loads_once(policy, tmp_path):
     other = load_policy(resized(width=24))
     annotator = teacher(str(tmp_path / "teacher"))

@@ -28,6 +28,7 @@ def chosen(**changes):
 @pytest.mark.parametrize(
     ("kernel", "cause"), [(kernels.Raising, "Mosaic failed to compile"), (kernels.WrongValues, "results are off")]
 )
+@pytest.mark.slow
 def test_a_run_finishes_on_the_xla_path_and_says_so(monkeypatch, tmp_path, caplog, capsys, kernel, cause):
     kernels.offer(monkeypatch.setitem, triton=kernel)
     _, state = runs.train(tiny.config(**QUICK), tmp_path / "run")

@@ -41,6 +41,7 @@ def report(policy, exact):
     return audit(policy, Paths, TASKS[:6], credits, continuations=2, forks=Forks(values=2), annotate=[annotate])
 
 
+@pytest.mark.slow
 def test_estimates_converge_to_the_exact_advantages(policy, exact):
     errors = []
     for continuations in (4, 100):

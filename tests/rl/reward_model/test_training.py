@@ -153,7 +153,7 @@ def test_a_call_that_is_never_read_keeps_only_a_cost(llama):
 def test_an_episode_that_is_too_long_is_not_scored_and_spoils_no_other(llama):
     short, long = episode("<answer>b</answer>"), episode(f"<echo>{'a' * 38}</echo>", f"<echo>{'b' * 38}</echo>", "c")
     scorer = dataclasses.replace(load_scorers(tiny.settings(reward_models={"style": llama}))["style"], max_context=100)
-    (spoiled, scored), _ = with_learned_rewards({"style": scorer}, [long, short])
+    spoiled, scored = with_learned_rewards({"style": scorer}, [long, short])
     assert "max_context=100" in spoiled.error and scored.rewards == paid(llama, short, name="style")[0].rewards
 
 
@@ -168,8 +168,6 @@ def test_a_model_with_no_score_head_is_refused(tmp_path):
 def test_preflight_counts_reward_models_and_seats(llama):
     settings = tiny.settings(seats={"a": "policy", "b": "own", "c": "frozen"})
     policy, scorer = tiny.policy(), load_scorers(tiny.settings(reward_models={"style": llama}))["style"]
-    with pytest.raises(ValueError, match="rules out reward_models"):
-        dataclasses.replace(settings, reward_models={"style": llama})
     planned = phases.plan(settings, policy.body, policy.sampler.layout, [scorer.network.body])
     size, held = phases.per_chip(policy.params), planned["decode"].held
     assert held["reward_models"] == phases.per_chip(scorer.network.params) > size

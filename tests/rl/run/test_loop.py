@@ -134,6 +134,7 @@ def test_evaluation_leaves_training_untouched_and_repeats(tmp_path, unbroken):
     assert {"step": 4, **{k: v for k, v in trainer.evaluate(state)[0].items() if "time/" not in k}} == last
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_one_mesh_restores_on_others(tmp_path):
     saved = arrays(train(tmp_path, steps=0, mesh__fsdp=2, mesh__tensor=2, eval__tasks=0, eval__sampled_tasks=0))
     for fsdp in (4, 2, 1):

@@ -256,6 +256,7 @@ def test_a_blamed_episode_has_the_least_reward_to_go_from_each_of_its_turns(scor
     assert all(blamed.reward(turn) < other.reward(turn) for turn in range(len(own)) for other in others)
 
 
+@pytest.mark.slow
 def test_a_bug_that_fails_nearly_every_episode_stops_the_run_with_the_users_line(tmp_path):
     count = itertools.count()
 

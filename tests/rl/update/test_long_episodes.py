@@ -67,7 +67,11 @@ def reinforce(outputs, given):
     return given["advantage"] * cross_entropy(outputs, given)
 
 
-@pytest.mark.parametrize("layout", [{}, {"mesh__fsdp": 2, "mesh__tensor": 2, "model__remat": True}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [{}, pytest.param({"mesh__fsdp": 2, "mesh__tensor": 2, "model__remat": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_episodes_of_four_micro_batches_give_the_plain_gradient(layout):
     policy, random = tiny.policy(packing__micro_batch=64, packing__shared=64, **layout), np.random.default_rng(0)
     # The second leaves the first in the middle of its third chunk, and the third shares nothing.

@@ -32,4 +32,4 @@ def test_a_demonstration_in_which_a_sound_tool_fails_is_not_trained_on(caplog):
 
     suite = Suite(tiny.TASKS, (), tiny.tool_env(echo), lambda task, random: [f"<echo>{task.id[-1]}</echo>"])
     kept = play_demonstrations(suite, tiny.TASKS, None, Chat(scratch_tokenizer(()), ()), Sampling())
-    assert [episode.task for episode in kept] == tiny.TASKS[1:] and "['qa:0'] are left out" in caplog.text
+    assert [episode.task for episode in kept] == tiny.TASKS[1:] and "They are of ['qa:0']" in caplog.text

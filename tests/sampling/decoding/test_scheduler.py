@@ -127,6 +127,7 @@ def test_an_interrupt_does_not_wait_for_tools_and_closes_every_environment():
     release.set()
 
 
+@pytest.mark.slow
 def test_bfloat16_samples_and_scores_alike_from_float32_weights():
     policy = tiny.policy(model__dtype="bfloat16")
     assert {weight.dtype for weight in jax.tree.leaves(policy.params)} == {np.dtype("float32")}
