@@ -140,7 +140,8 @@ class Trainer:
     def _summarise(self, state: State, episodes: list[Episode]) -> Metrics:
         no_signal = len(silent_groups(self._raw_credit, episodes)) / self.settings.batch.tasks
         means = summarise(episodes, self.settings.seats_played_by("frozen"))
-        return means | lag_metrics(episodes, state.step) | {"no_signal": no_signal}
+        lags = lag_metrics(episodes, state.step) if self.settings.sampling.staleness else {}
+        return means | lags | {"no_signal": no_signal}
 
     def _placed(self, state: State) -> State:
         """A state on its devices again, after `jax.device_get` or any other map that moved it."""

@@ -20,8 +20,8 @@ def train(workdir, **changes):
     return runs.train(tiny.config(**QUIET | changes), workdir)[1]
 
 
-def arrays(tree):
-    return [np.array(jax.random.key_data(x) if "key" in str(x.dtype) else x) for x in jax.tree.leaves(tree)]
+def arrays(state):
+    return [np.array(jax.random.key_data(x) if "key" in str(x.dtype) else x) for x in jax.tree.leaves(state.players)]
 
 
 @pytest.fixture(scope="module")
