@@ -205,7 +205,7 @@ def test_the_launcher_ends_a_process_that_waits_for_a_dead_one(start, tmp_path):
 
 @pytest.mark.slow
 def test_two_seats_on_two_hosts_give_the_episodes_and_gradients_of_one_host(start, tmp_path):
-    config, one, two = f"--config={ROOT / 'tests' / 'whispers.py'}", tmp_path / "one", tmp_path / "two"
+    config, one, two = f"--config={ROOT / 'tests/helpers/whispers.py'}", tmp_path / "one", tmp_path / "two"
     ends(start("experiments.train", config, f"--workdir={one}", env={**os.environ, "JAX_NUM_CPU_DEVICES": "1"}), 0)
     ends(launch(start, two, config), 0)
     played = [[(e.seat, e.segments[0].tokens.tolist()) for e in load_episodes(run)] for run in (one, two)]
@@ -229,5 +229,5 @@ def test_a_reward_model_trains_and_pays_on_two_hosts_as_on_one(start, tmp_path):
 
     ends(launch(start, tmp_path / "run", f"--config.reward_models.style={tmp_path / 'two'}"), 0)
     episodes = load_episodes(tmp_path / "run")
-    again, _ = with_learned_rewards(load_scorers(tiny.settings(reward_models={"again": tmp_path / "one"})), episodes)
+    again = with_learned_rewards(load_scorers(tiny.settings(reward_models={"again": tmp_path / "one"})), episodes)
     assert [e.rewards["style"] for e in again] == pytest.approx([e.rewards["again"] for e in again], abs=1e-3)
