@@ -9,6 +9,7 @@ import jax
 
 from envs.protocol import Env, Outcome, Prompt, Step, Suite, Task
 from experiments.configs import base
+from rl.credit import grpo_or
 
 
 def fault(name):
@@ -43,15 +44,19 @@ def suite():
 
 
 def while_sampling(transcripts):
-    if fault("raise"):
-        raise KeyError("a broken reward")
     if fault("kill"):
         os.kill(os.getpid(), signal.SIGKILL)
     return [0.0] * len(transcripts)
 
 
-def between_meetings(policy, episodes):
+def between_meetings(group):
     if fault("raise alone"):
+        raise RuntimeError("a broken credit")
+    return group.total_reward()
+
+
+def annotator(policy, episodes):
+    if fault("raise"):
         raise KeyError("a broken annotator")
     if fault("term"):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -61,7 +66,9 @@ def between_meetings(policy, episodes):
 def get_config():
     config = base.get_config()
     config.suite, config.steps = suite, 1
-    config.group_rewards, config.annotate = {"none": while_sampling}, (between_meetings,)
+    config.group_rewards, config.annotate = {"none": while_sampling}, (annotator,)
+    if os.environ.get("FAULT") == "raise alone":
+        config.credit = grpo_or().replace(trajectory=between_meetings)
     config.model.update(name="scratch", layers=1, width=16)
     config.sampling.update(max_turns=4, max_turn_tokens=32, max_context=192, slots=4, prefill_tokens=64)
     config.batch.update(tasks=2, group=4)

@@ -160,9 +160,9 @@ def test_a_host_with_no_tasks_can_stop_the_run(start, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_error_while_sampling_is_raised_on_every_host(start, tmp_path):
+def test_an_error_in_a_stage_is_raised_on_every_host(start, tmp_path):
     for host in by_hand(start, tmp_path / "run", "raise"):
-        assert "Process 1: KeyError('a broken reward')" in ends(host, 1)
+        assert "Process 1: KeyError('a broken annotator')" in ends(host, 1)
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from experiments.resuming.history import DEVICES
 from models.backend import JOBS
 from rl.policy import checked_parts, open_model
 from rl.run.workdir import locate
-from tests.helpers import ROOT, kernels, tiny
+from tests.helpers import ROOT, tiny
+from tests.helpers import faulty_kernels as kernels
 
 ALL_XLA = dict.fromkeys(JOBS, "xla")
 QUICK = {"steps": 1, "eval__tasks": 0, "eval__sampled_tasks": 0}
@@ -78,7 +79,7 @@ def test_a_kernel_of_another_device_is_refused():
 @pytest.mark.parametrize(("processes", "kernel"), [(1, "triton"), (2, "xla")])
 def test_hosts_take_a_kernel_only_if_it_passes_on_all(tmp_path, processes, kernel):
     command = [sys.executable, "-m", "launch.local", f"--processes={processes}", "--devices=1", "--"]
-    command += ["--config=tests/helpers/kernels.py", f"--workdir={tmp_path / 'run'}"]
+    command += ["--config=tests/helpers/faulty_kernels.py", f"--workdir={tmp_path / 'run'}"]
     options = {"cwd": ROOT, "env": os.environ | {"NOTES": str(tmp_path)}, "timeout": 600}
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
