@@ -171,8 +171,10 @@ def test_the_survivor_of_a_failed_host_exits_with_a_message(start, tmp_path, fau
     (survivor, log), failed = by_hand(start, tmp_path / "run", fault)
     ends(failed, status)
     began = time.monotonic()
+    # After a credit's error the other host is in the update, where the message is XLA's own.
+    lost = "Connection closed by peer" if fault == "raise alone" else "Another host has failed"
     # A host that dies during a save is missed by its heartbeats, and JAX then aborts the others.
-    message = {1: "Another host has failed", -signal.SIGABRT: "another task died"}[survivor.wait(90)]
+    message = {1: lost, -signal.SIGABRT: "another task died"}[survivor.wait(90)]
     print(f"the survivor took {time.monotonic() - began:.0f} s")
     assert message in log.read_text()
 
