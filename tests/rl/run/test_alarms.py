@@ -88,5 +88,5 @@ def test_a_run_whose_tool_nearly_always_raises_says_so_with_a_traceback(tmp_path
 
     suite = Suite(tiny.TASKS, (), functools.partial(AlwaysCalls, tools=[broken]))
     runs.train(tiny.config(**ONE_LAYER, suite=lambda: suite), tmp_path)
-    assert caplog.text.count("nearly always fails") == 1 and 'return {}["the missing key"]' in caplog.text
+    assert caplog.text.count("tool_use is low. The first") == 1 and 'return {}["the missing key"]' in caplog.text
     assert "calls failed" in capsys.readouterr().out
