@@ -37,6 +37,7 @@ class WithCritic(PolicyGradient):
     def __init__(self, settings: Settings, body: Body) -> None:
         super().__init__(settings, body, first=settings.critic.warmup_steps)
         self.critic_optimizer = make_optimizer(body, ValueHead(), settings.optimizer, settings.critic.transform)
+        self._critic_params = abstract_network(body, ValueHead()).params
         shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
         self._targets = target_assigner(settings.credit, shape)
 
@@ -44,7 +45,7 @@ class WithCritic(PolicyGradient):
         return super().start(policy).replace(critic=start_critic(policy, self.critic_optimizer))
 
     def shapes(self, policy: Policy) -> Player:
-        critic = Critic(abstract_network(policy.body, ValueHead()).params, self.critic_optimizer.shapes)
+        critic = Critic(self._critic_params, self.critic_optimizer.shapes)
         return super().shapes(policy).replace(critic=critic)
 
     def learn(self, state: State, player: Player, episodes: Sequence[Episode]) -> tuple[Player, Metrics]:

@@ -109,9 +109,14 @@ class Episode:
         return (self.error is None or is_ranked) and bool(np.isfinite(self.reward()))
 
     @property
+    def suite(self) -> str:
+        """The name of its suite in a mixture, and else empty."""
+        return str(self.task.info.get("suite", ""))
+
+    @property
     def kind(self) -> tuple[str | None, str]:
         """Its seat, and its suite in a mixture. Episodes of another kind have other rewards and metrics."""
-        return self.seat, str(self.task.info.get("suite", ""))
+        return self.seat, self.suite
 
     def reward(self, from_turn: int = 0) -> float:
         """The sum of the rewards from a turn on, outcome included. NaN if one was not scored."""

@@ -29,6 +29,7 @@ INTERNAL |= {
     "ServerJudge.scores",
     "Episode.paid",
     "Episode.kind",
+    "Episode.suite",
     "Credit.least_valid",
     *("Step.next_prompt", "Step.ending", "Prompt.unguided"),
 }

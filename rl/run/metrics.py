@@ -94,8 +94,8 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     shares = {"same_call": _same_call(episodes), "blind_calls": _blind_calls(episodes)}
     shares["malformed"] = miswritten / len(calls) if calls else None
     row |= {name: share for name, share in shares.items() if share is not None}
-    for suite in sorted({_suite(episode) for episode in episodes} - {""}):
-        part = _means([episode for episode in episodes if _suite(episode) == suite])
+    for suite in sorted({episode.suite for episode in episodes} - {""}):
+        part = _means([episode for episode in episodes if episode.suite == suite])
         row.update({f"suite/{suite}/{name}": value for name, value in part.items()})
     return row
 
@@ -145,10 +145,6 @@ def _by_name(
 def _unfinished(episode: Episode) -> bool:
     """Such an episode was never scored. Leaving it out would flatter the mean, unless the world failed it."""
     return episode.end == "prompt" or (episode.end == "error" and episode.fault != "world")
-
-
-def _suite(episode: Episode) -> str:
-    return str(episode.task.info.get("suite", ""))
 
 
 def _same_call(episodes: Sequence[Episode]) -> float | None:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import flax.struct
@@ -130,7 +130,11 @@ class PolicyLoss:
 
     def reads(self, field: str) -> bool:
         """Whether the loss needs a field of `Tokens`. The costly ones are computed only if it does."""
-        return field in _fields_read(self.of_tokens)
+        return field in self._fields
+
+    @cached_property
+    def _fields(self) -> set[str]:
+        return _fields_read(self.of_tokens)
 
     @property
     def needs_advantage(self) -> bool:
