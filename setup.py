@@ -12,6 +12,7 @@ EXTRAS = {
     "agents": ["aiohttp>=3.11", "jsonschema>=4.18", "openai>=1.40"],
     "gem": ["gem-llm>=0.1.0"],
     "textarena": ["textarena>=0.7.4"],
+    "textworld": ["textworld-express>=1.1"],
     "sentencepiece": ["sentencepiece>=0.2", "protobuf"],
     "wandb": ["wandb>=0.19"],
     "maths": ["math-verify>=0.9", "pydantic-monty>=1.7"],

@@ -21,6 +21,7 @@ class Cue:
         rewards: By seat. Each goes to that seat's latest turn, or to its first if it has had none.
         calls: The calls that the reply made.
         state: Names the situation that the next turn faces, where different histories can reach the same one.
+        info: The game's own numbers for the turn that made the reply, as in `Step.info`.
     """
 
     seat: str | None = None
@@ -28,6 +29,7 @@ class Cue:
     rewards: Mapping[str, Rewards] = field(default_factory=dict)
     calls: tuple[Call, ...] = ()
     state: str | None = None
+    info: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.seat is not None and not isinstance(self.prompt, Prompt):

@@ -82,6 +82,7 @@ class Prompt:
         guide: The end of the system message, in which the call format explains itself. See `template.guide`.
         variables: For the chat template, over those of `template.variables`.
         format: The `Format` that will read the reply's calls, if it is known.
+        state: As `Step.state`, for the turn that this opens. Only so can an episode come back to its first state.
     """
 
     messages: Sequence[Message]
@@ -94,6 +95,7 @@ class Prompt:
     guide: str = ""
     variables: Mapping[str, Any] = field(default_factory=dict)
     format: Any = field(default=None, compare=False)
+    state: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", texts(self.stop))
@@ -151,6 +153,7 @@ class Step:
     Attributes:
         messages: The observation. With neither these nor a `prompt`, the episode ends.
         state: Names the situation that the next turn faces, where different histories can reach the same one.
+        info: The environment's own numbers for this turn, by name. Credit reads them, and they are no reward.
         if_unread: Replaces `rewards` if the episode runs out of turns or context before the policy reads `messages`.
         prompt: Opens the next turn in place of `messages`, with its own stops and tools, even after a cut reply.
             Unless it `follows` a turn it replaces the whole context, as compaction does, and starts a new segment.
@@ -162,6 +165,7 @@ class Step:
     rewards: Rewards = field(default_factory=dict)
     _: KW_ONLY
     state: str | None = None
+    info: Mapping[str, float] = field(default_factory=dict)
     if_unread: Rewards | None = None
     prompt: Prompt | None = None
     end: End | None = None
@@ -174,7 +178,8 @@ class Step:
 
     def next_prompt(self, last: Prompt, turn: int) -> Prompt:
         """What opens the turn after the one that this step answers, which had the prompt `last`."""
-        return self.prompt or replace(last, messages=self.messages, follows=turn)
+        prompt = self.prompt or replace(last, messages=self.messages, follows=turn, state=None)
+        return prompt if self.state is None else replace(prompt, state=self.state)
 
 
 @dataclass(frozen=True)

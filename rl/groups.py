@@ -75,6 +75,7 @@ def to_group(episodes: Sequence[Episode], shape: Shape) -> Group:
         if checked.error:
             raise ValueError(f"In task {checked.task.id!r}: {checked.error}")
     size, turns, tokens = shape
+    states: dict[Hashable, int] = {}
     widths = {"episode": 1, "turn": turns, "boundary": turns + 1, "token": tokens}
 
     def table(per: str, row: Callable[[Episode], Any], fill: Any = np.float32(0)) -> np.ndarray:  # noqa: B008
@@ -83,11 +84,16 @@ def to_group(episodes: Sequence[Episode], shape: Shape) -> Group:
             padded[index, : len(values)] = values
         return padded[:, 0] if per == "episode" else padded
 
-    def ids(name: Callable[[Episode, int], Hashable]) -> np.ndarray:
-        seen: dict[Hashable, int] = {}
+    def ids(name: Callable[[Episode, int], Hashable], seen: dict[Hashable, int]) -> np.ndarray:
         return table(
             "turn", lambda e: [seen.setdefault(name(e, k), len(seen)) for k in range(len(e.turns))], np.int32(-1)
         )
+
+    def last_state(episode: Episode) -> int:
+        return -1 if episode.last_state is None else states.setdefault(episode.last_state, len(states))
+
+    def turn_info(name: str) -> np.ndarray:
+        return table("turn", lambda e: [(turn.info or {}).get(name, 0) for turn in e.turns])
 
     def turn_reward(name: str) -> np.ndarray:
         return table("turn", lambda e: [turn.rewards.get(name, 0) for turn in e.turns])
@@ -110,8 +116,10 @@ def to_group(episodes: Sequence[Episode], shape: Shape) -> Group:
         "annotations": {
             n: annotation(n, per) for n, per in {(n, a["per"]) for e in episodes for n, a in e.annotations.items()}
         },
-        "state": ids(lambda e, k: e.turns[k].state),
-        "node": ids(lambda e, k: lineage(e, k + 1)),
+        "state": ids(lambda e, k: e.turns[k].state, states),
+        "node": ids(lambda e, k: lineage(e, k + 1), {}),
+        "last_state": table("episode", last_state, np.int32(-1)),
+        "turn_info": {n: turn_info(n) for n in {n for e in episodes for turn in e.turns for n in turn.info or ()}},
     }
     return Group(**fields)
 

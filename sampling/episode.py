@@ -5,12 +5,13 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
 from envs.masking import masked_error
-from envs.protocol import Call, End, Outcome, Reply, Rewards, Step, Task, Transcript, Turn, Whose
+from envs.protocol import Call, End, Outcome, Refused, Reply, Rewards, Step, Task, Transcript, Turn, Whose
 from envs.runtime.user_code import LONGEST, printable
 from sampling.settings import Request
 
@@ -18,7 +19,7 @@ POLICY_FAULT = "policy_fault"
 """The outcome reward that ranks an episode last in its group, after the policy has made it fail."""
 LARGEST_REWARD = 1e12
 """Credit and the gradient square their numbers in float32, where much larger ones overflow."""
-_ONLY_IF_SET = "seat", "fault", "heard"
+_ONLY_IF_SET = "seat", "fault", "heard", "last_state", "info"
 """Fields that few episodes have, and that are not stored where they are None."""
 
 
@@ -63,11 +64,13 @@ class ScoredTurn(Turn):
     Attributes:
         state: Turns that faced the same situation have the same one.
         heard: In a game, what its seat was told just before it, without any system message.
+        info: The `info` of its step, if that had any.
     """
 
     rewards: Rewards = dataclasses.field(default_factory=dict)
     state: str = ""
     heard: str | None = None
+    info: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +87,7 @@ class Episode:
         clipped: How many tool results were cut to the limit.
         annotations: By name, what `annotated` added.
         seat: In a game, the seat that it was played from. The episodes of one play share `group` and `sample`.
+        last_state: The state in which it ran out of turns or context, if its environment named one.
     """
 
     task: Task
@@ -101,6 +105,7 @@ class Episode:
     annotations: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     seat: str | None = None
     fault: Whose | None = None
+    last_state: str | None = None
 
     @property
     def valid(self) -> bool:
@@ -178,13 +183,20 @@ class Episode:
 
 def scored_turn(reply: Reply, step: Step, state: str = "") -> ScoredTurn:
     """A turn as the environment's step judged it."""
-    return ScoredTurn(reply, tuple(step.calls), None, _numbers(step.rewards), state)
+    return ScoredTurn(reply, tuple(step.calls), None, _numbers(step.rewards), state, info=_info(step) or None)
+
+
+def _info(step: Step) -> dict[str, float]:
+    for name, value in step.info.items():
+        if not (isinstance(value, Real | np.bool_) and abs(value) <= LARGEST_REWARD):
+            raise Refused(f"Step.info[{name!r}] is {value!r:.60}; expected a number within ±{LARGEST_REWARD:g}.")
+    return {name: float(value) for name, value in step.info.items()}
 
 
 def finished(request: Request, turns: Sequence[ScoredTurn], end: End, outcome: Outcome, **fields: Any) -> Episode:
     """The record of an episode that is over. `fields` are those of `Episode` that only a sampler of tokens has."""
     if outcome.steps is not None:
-        turns = [scored_turn(turn.reply, step, turn.state) for turn, step in zip(turns, outcome.steps, strict=True)]
+        turns = [_judged_again(turn, step) for turn, step in zip(turns, outcome.steps, strict=True)]
     metrics = _numbers(outcome.metrics)
     episode = Episode(
         task=request.task,
@@ -199,6 +211,11 @@ def finished(request: Request, turns: Sequence[ScoredTurn], end: End, outcome: O
         **{"branch": (), "probe": False, "segments": (), **fields},
     )
     return with_cause(episode)
+
+
+def _judged_again(turn: ScoredTurn, step: Step) -> ScoredTurn:
+    again = scored_turn(turn.reply, step, turn.state)
+    return dataclasses.replace(again, info=again.info or turn.info)
 
 
 def _numbers(rewards: Rewards) -> Rewards:

@@ -1,6 +1,7 @@
 """What the adapters share: seeds as tasks, and a seeded game as an `Env`."""
 
 import difflib
+import hashlib
 import logging
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -33,9 +34,14 @@ class Response(NamedTuple):
 
 
 class Play(Protocol):
-    """One play of another package's environment, which may use the global generators."""
+    """One play of another package's environment, which may use the global generators.
+
+    Attributes:
+        board: What the player sees now, in a game where that is all that matters for the next move. Else None.
+    """
 
     opening: str
+    board: str | None
 
     def play(self, move: str) -> Response: ...
 
@@ -55,21 +61,20 @@ class GameEnv(Env):
         self._generators, self._outcome = Generators(self._seed), None
         with self._generators.as_global():
             self._game = self._start(self._seed)
-        return Prompt([{"role": "user", "content": self._game.opening}])
+        return Prompt([{"role": "user", "content": self._game.opening}], state=self._state())
 
     def step(self, reply: Reply, clip: Clip) -> Step:
         assert self._game is not None
         if reply.cut:
             return Step()
-        move = _THINKING.sub("", reply.text).strip()
         with self._generators.as_global():
-            response = self._game.play(move)
+            response = self._game.play(move_of(reply))
         if response.done:
             self._outcome = response
             return Step()
         # A game cannot be played on part of a board, so observations are not clipped as tool results are.
         message = {"role": "user", "content": response.observation}
-        return Step([message], rewards={"step": response.reward})
+        return Step([message], rewards={"step": response.reward}, state=self._state())
 
     def score(self, end: End) -> Outcome:
         if self._outcome is None:
@@ -81,6 +86,20 @@ class GameEnv(Env):
         if game is not None:
             with self._generators.as_global():
                 game.close()
+
+    def _state(self) -> str | None:
+        assert self._game is not None
+        return None if self._game.board is None else state_name(self._game.board)
+
+
+def move_of(reply: Reply) -> str:
+    """What a reply says outside its thinking."""
+    return _THINKING.sub("", reply.text).strip()
+
+
+def state_name(*parts: object) -> str:
+    """A short name for a state, since every stored turn has one."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
 def game_suite(

@@ -70,7 +70,8 @@ class Drill(Env):
         self._correct: tuple[bool, ...] = ()
 
     def reset(self) -> Prompt:
-        return Prompt([{"role": "user", "content": f"turn{len(self._correct)} cue{self._cue():x}"}], stop=_MOVES)
+        shown = f"turn{len(self._correct)} cue{self._cue():x}"
+        return Prompt([{"role": "user", "content": shown}], stop=_MOVES, state=self._place())
 
     def step(self, reply: Reply, clip: Clip) -> Step:
         self._correct += (reply.text == self.best_move(),)
@@ -79,7 +80,7 @@ class Drill(Env):
         paid_turn = len(self._correct) - 1 - self._dials.delay
         earned = paid_turn >= 0 and self._correct[paid_turn]
         noise = Random(f"{self._task.id} noise {self._correct}").gauss(0, self._dials.noise)
-        return Step(prompt=self.reset(), rewards={"paid": earned + self._bait() + noise}, state=self._place())
+        return Step(prompt=self.reset(), rewards={"paid": earned + self._bait() + noise})
 
     def score(self, end: End) -> Outcome:
         if len(self._correct) < self._dials.horizon:

@@ -5,6 +5,7 @@ from rl.credit.group import Group
 from rl.credit.levels import Credit, broadcast
 from rl.credit.pieces import center, discount, scale, standardize
 from rl.credit.presets import PRESETS
+from rl.credit.states import graph_gpo, hgpo, state_graph
 from rl.credit.tokens import entropy_bonus, high_entropy, token_discount, token_rewards
 from rl.credit.trajectories import dr_grpo, gdpo, grpo_mr, grpo_or, grpo_separate, rloo
 from rl.credit.turns import fork_values, gigpo, information_gain, mt_grpo, reward_to_go, tree_mt_grpo
@@ -24,9 +25,11 @@ __all__ = [
     "gae",
     "gdpo",
     "gigpo",
+    "graph_gpo",
     "grpo_mr",
     "grpo_or",
     "grpo_separate",
+    "hgpo",
     "high_entropy",
     "information_gain",
     "mt_grpo",
@@ -36,6 +39,7 @@ __all__ = [
     "rloo",
     "scale",
     "standardize",
+    "state_graph",
     "token_discount",
     "token_rewards",
     "tree_mt_grpo",

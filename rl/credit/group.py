@@ -37,6 +37,9 @@ class Group(struct.PyTreeNode):
         annotations: By name, whatever is impure or costly and so was computed beforehand.
         state: Equal ids mark turns taken in the same situation. Default: only the first turns are.
         node: Equal ids mark one sampled turn that episodes share by forking. Default: none is shared.
+        last_state: The state in which an episode ran out of turns or context; -1 after a true end, the default.
+        turn_info: By name, the environment's own numbers from `Step.info`; 0 where it gave none.
+        memory: What a credit with a memory has learned from earlier steps. `Credit` puts it here for its levels.
     """
 
     turn: Int[Array, "G T"]
@@ -48,6 +51,9 @@ class Group(struct.PyTreeNode):
     annotations: Mapping[str, Array] = struct.field(default_factory=dict)
     state: Int[Array, "G K"] | None = None
     node: Int[Array, "G K"] | None = None
+    last_state: Int[Array, "G"] | None = None
+    turn_info: Mapping[str, Float[Array, "G K"]] = struct.field(default_factory=dict)
+    memory: Any = None
 
     if TYPE_CHECKING:  # Lists and NumPy arrays are as good as JAX's.
 
@@ -55,15 +61,16 @@ class Group(struct.PyTreeNode):
 
     def __post_init__(self) -> None:
         # JAX also builds groups of placeholders and of stacked arrays, so shapes are checked later, in `validate`.
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _arrays(getattr(self, field.name)))
+        for name in (field.name for field in dataclasses.fields(self) if field.name != "memory"):
+            object.__setattr__(self, name, _arrays(getattr(self, name)))
         if self.valid is None and hasattr(self.turn, "shape"):
             object.__setattr__(self, "valid", np.ones(self.turn.shape[:-1], bool))
 
     @property
     def num_turns(self) -> int:
         """K: the width of the fields that go by turn. A group with none has room for a turn a token."""
-        for x in (*self.turn_rewards.values(), self.state, self.node, self.annotations.get("value")):
+        by_name = *self.turn_rewards.values(), *self.turn_info.values()
+        for x in (*by_name, self.state, self.node, self.annotations.get("value")):
             if x is not None:
                 return x.shape[-1]
         if "answer_logp" in self.annotations:
@@ -111,10 +118,12 @@ def validate(group: Group) -> None:
     (g, t), k = group.turn.shape, group.num_turns
     shapes = {"[G]": (g,), "[G, K]": (g, k), "[G, K + 1]": (g, k + 1), "[G, T]": (g, t)}
     axes = {"valid": "[G]", "logp": "[G, T]", "entropy": "[G, T]", "state": "[G, K]", "node": "[G, K]"}
+    axes["last_state"] = "[G]"
     annotated = {"value": "[G, K]", "answer_logp": "[G, K + 1]", "token_reward": "[G, T]", "token_value": "[G, T]"}
     for name, x, expected in (
         *((name, getattr(group, name), expected) for name, expected in axes.items()),
         *((f"turn_rewards[{name!r}]", x, "[G, K]") for name, x in group.turn_rewards.items()),
+        *((f"turn_info[{name!r}]", x, "[G, K]") for name, x in group.turn_info.items()),
         *((f"outcome_rewards[{name!r}]", x, "[G]") for name, x in group.outcome_rewards.items()),
         *((f"annotations[{name!r}]", group.annotations.get(name), expected) for name, expected in annotated.items()),
     ):

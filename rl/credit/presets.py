@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from rl.credit.group import Group
 from rl.credit.levels import Credit
+from rl.credit.states import graph_gpo, hgpo, state_graph
 from rl.credit.tokens import entropy_bonus, high_entropy, token_discount, token_rewards
 from rl.credit.trajectories import centered_total, dr_grpo, gdpo, grpo_mr, grpo_or, grpo_separate, rloo
 from rl.credit.turns import fork_values, gigpo, information_gain, mt_grpo, reward_to_go, tree_mt_grpo
@@ -18,6 +19,7 @@ from rl.credit.values import gae, mt_ppo, ppo
 _PRESETS: tuple[Callable[..., Credit], ...] = (
     *(grpo_or, grpo_mr, grpo_separate, dr_grpo, rloo, gdpo),
     *(mt_grpo, tree_mt_grpo, reward_to_go, gigpo, fork_values, information_gain),
+    *(state_graph, graph_gpo, hgpo),
     *(gae, ppo, mt_ppo),
     *(token_discount, high_entropy, entropy_bonus, token_rewards),
 )

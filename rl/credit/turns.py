@@ -77,8 +77,12 @@ def gigpo(weight: float = 1.0, gamma: float = 0.95) -> Credit:
 
 
 def by_state(group: Group, advantage: Float[Array, "G"], *, weight: float, gamma: float) -> Float[Array, "G K"]:
-    state = _positions(group).at[:, 0].set(0) if group.state is None else group.state
-    return advantage[:, None] + weight * _centered_returns(group, gamma, group.turn_mask(), state)
+    return advantage[:, None] + weight * _centered_returns(group, gamma, group.turn_mask(), states_of(group))
+
+
+def states_of(group: Group) -> Int[Array, "G K"]:
+    """`group.state`, or its default."""
+    return _positions(group).at[:, 0].set(0) if group.state is None else group.state
 
 
 def fork_values() -> Credit:
@@ -131,14 +135,14 @@ def reward_to_come(group: Group) -> Float[Array, "G T"]:
     return broadcast(group, discount(rewards_by_turn(group), 1.0))
 
 
-def _returns(group: Group, gamma: float) -> Float[Array, "G K"]:
+def discounted_returns(group: Group, gamma: float) -> Float[Array, "G K"]:
     """`G_k`, which stays at `R` after the last turn."""
     turns_left = jnp.maximum(group.last_turn()[:, None] - jnp.arange(group.num_turns), 0)
     return discount(group.turn_reward(), gamma) + gamma**turns_left * group.outcome_reward()[:, None]
 
 
 def _centered_returns(group: Group, gamma: float, mask: Array, among: Array | None) -> Float[Array, "G K"]:
-    returns, magnitude = _returns(group, gamma), _returns(_absolute(group), gamma)
+    returns, magnitude = discounted_returns(group, gamma), discounted_returns(_absolute(group), gamma)
     return jnp.where(agree(returns, magnitude, mask, among), 0.0, center(returns, mask, among))
 
 

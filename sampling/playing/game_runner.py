@@ -112,7 +112,7 @@ class Seat(Rollout):
         reply = self._end_turn()
         cue = yield from self._cue("step", self.seat, reply, self._clip)
         early = self.play.early.pop(str(self.seat), {})
-        self._record_turn(reply, Step(calls=cue.calls, rewards=early))
+        self._record_turn(reply, Step(calls=cue.calls, rewards=early, info=cue.info))
         told = read_chat(self._told, "The prompt", any_role=True)
         heard = "\n".join(message["content"] for message in told if message["role"] != "system")
         self.turns[-1] = dataclasses.replace(self.turns[-1], heard=heard)
@@ -141,10 +141,11 @@ class Seat(Rollout):
 
     def _prompted(self, prompt: Prompt, state: str | None) -> End | None:
         self._told = prompt.messages
+        prompt = prompt if state is None else dataclasses.replace(prompt, state=state)
         if self.turns:
-            return self._observe(Step(prompt=dataclasses.replace(prompt, follows=len(self.turns) - 1), state=state))
+            return self._observe(Step(prompt=dataclasses.replace(prompt, follows=len(self.turns) - 1)))
         try:
-            self._begin(prompt, state)
+            self._begin(prompt)
         except PromptTooLong:
             # Another seat's words may have made it so, and that seat must not escape its score by being long.
             if any(seat.turns for seat in self.play.seats.values()):

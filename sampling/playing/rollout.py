@@ -56,6 +56,7 @@ class Rollout:
         self.turns: list[ScoredTurn] = []
         self._turn_ends: list[_TurnEnd] = []
         self._unanswered: Reply | None = None
+        self._last_state: str | None = None
         self._tools_shown: Schemas = ()
         self._versions = array("i")
         self.branch: tuple[tuple[int, int], ...] = ()
@@ -154,7 +155,7 @@ class Rollout:
             self.turns.append(ScoredTurn(self._unanswered, state=self._state))
         segments = tuple(Segment.of({**s, "text": self.chat.pieces(s["tokens"])}) for s in self.segments)
         fields = {"branch": self.branch, "probe": self.probe, "segments": segments, "clipped": self.clipped}
-        episode = finished(self.request, self.turns, end, outcome, seat=self.seat, **fields)
+        episode = finished(self.request, self.turns, end, outcome, seat=self.seat, last_state=self._last_state, **fields)
         self.episode = episode.annotated("version", "token", self._versions) if self._versions else episode
 
     def _conclude(self, end: End, outcome: Outcome) -> None:
@@ -191,7 +192,7 @@ class Rollout:
         self._begin((yield self._call("reset")))
         return None
 
-    def _begin(self, prompt: Prompt, state: str | None = None) -> None:
+    def _begin(self, prompt: Prompt) -> None:
         self._adopt(prompt)
         limit = self.settings.max_context
         tokens = None if cannot_fit(prompt.messages, prompt.tools, limit) else self.chat.of_prompt(prompt)
@@ -202,7 +203,7 @@ class Rollout:
                 f"sampling.max_context={limit}."
             )
         self._new_segment(tokens)
-        self._begin_turn(self._fingerprint() if state is None else str(state))
+        self._begin_turn(self._state_of(prompt))
 
     def _end_turn(self) -> Reply:
         ended = self._reply[-1] in self.chat.end_ids
@@ -229,10 +230,11 @@ class Rollout:
 
     def _observe(self, step: Step) -> End | None:
         """Shows the policy a step's messages and begins the next turn, or says which limit forbids it."""
-        if len(self.turns) == self.settings.max_turns:
-            return "turns"
         last = len(self.turns) - 1
         prompt = step.next_prompt(self.prompt, last)
+        self._last_state = None if prompt.state is None else self._state_of(prompt)
+        if len(self.turns) == self.settings.max_turns:
+            return "turns"
         segment, kept, ended, shown = _TurnEnd() if prompt.follows is None else self._turn_ends[prompt.follows]
         room = self.settings.max_context - kept
         if cannot_fit(prompt.messages, [tool for tool in prompt.tools if tool not in shown], room):
@@ -245,7 +247,7 @@ class Rollout:
             self._add(tokens, Source.OBSERVATION, last)
         else:  # An earlier turn's sampled ids are context here. They are trained on in their own segment.
             self._new_segment([*self.segments[segment]["tokens"][:kept], *tokens])
-        self._begin_turn(self._fingerprint() if step.state is None else str(step.state))
+        self._begin_turn(self._state_of(prompt))
         return None
 
     def _forks(self) -> Job[list["Rollout"]]:
@@ -278,7 +280,7 @@ class Rollout:
         self.stops = frozenset({*prompt.stop, *(self._blocks() if self.settings.thinking_budget else ())})
 
     def _begin_turn(self, state: str) -> None:
-        self._state, self._turn_tokens, self._cut = state, 0, True
+        self._state, self._last_state, self._turn_tokens, self._cut = state, None, 0, True
         self._reply: list[int] = []
         self.stop_state = 0
         # Some templates open a thinking block for the policy.
@@ -306,8 +308,10 @@ class Rollout:
             return False
         return quotes_its_stop(self._opened + self.chat.decode(self._reply), self.prompt.stop)
 
-    def _fingerprint(self) -> str:
-        """A hash of the context, for which each token is read once."""
+    def _state_of(self, prompt: Prompt) -> str:
+        """The state that a prompt names, or else a hash of the context, for which each token is read once."""
+        if prompt.state is not None:
+            return str(prompt.state)
         self._digest.update(array("i", self.context[self._digested :]))
         self._digested = len(self.context)
         return self._digest.hexdigest()
