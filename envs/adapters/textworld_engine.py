@@ -8,9 +8,11 @@ import shutil
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from subprocess import PIPE, Popen
 from typing import Any, NamedTuple
 
 from envs.protocol import Refused, Unavailable
+from envs.runtime.deadline import in_background
 from envs.runtime.extras import require
 
 NO_JAVA = (
@@ -47,16 +49,16 @@ class Engine:
         self._py4j = require("py4j.java_gateway", "textworld")
         if shutil.which("java") is None:
             raise Refused(NO_JAVA)
-        # The token keeps other users of the machine out, and the process group keeps Ctrl-C from ending it mid-step.
-        port, token, self.process = self._py4j.launch_gateway(
-            classpath=package.JAR_PATH,
-            cwd=package.BASEPATH,
-            die_on_exit=True,
-            enable_auth=True,
-            create_new_process_group=True,
-            return_proc=True,
-        )
-        connection = self._py4j.GatewayParameters(port=port, auth_token=token)
+        classes = os.pathsep.join([self._py4j.find_jar_path(), package.JAR_PATH])
+        # The token keeps other users of the machine out, and the session keeps Ctrl-C from ending it in mid-step.
+        command = ["java", "-classpath", classes, "py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0"]
+        self.process = Popen(command, stdin=PIPE, stdout=PIPE, text=True, cwd=package.BASEPATH, start_new_session=True)
+        assert self.process.stdout is not None
+        port, token = (self.process.stdout.readline().strip() for _ in range(2))
+        if not token:
+            raise Refused(f"Java did not start TextWorldExpress, and exited with {self.process.wait()}.")
+        in_background(self.process.stdout.read)  # What it prints would fill the pipe.
+        connection = self._py4j.GatewayParameters(port=int(port), auth_token=token)
         self._java = self._py4j.JavaGateway(gateway_parameters=connection).jvm
         self._lock = threading.Lock()
         self.idle: dict[tuple[str, str], list[Any]] = defaultdict(list)

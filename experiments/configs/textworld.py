@@ -15,8 +15,9 @@ def get_config() -> ConfigDict:
     config.credit = "grpo_mr"
     config.sampling.update(max_turns=12, max_turn_tokens=10, max_context=256, slots=16, deterministic=True)
     config.batch.update(tasks=1, group=16)
+    config.packing.update(shared=1024, micro_batch=160)
     config.optimizer.learning_rate = 3e-5
-    config.warmup.update(steps=12, examples=2)
+    config.warmup.update(steps=24, examples=4)
     config.eval.update(every=0, tasks=0, sampled_tasks=0)
     config.checkpoint.every = 0
     return config
