@@ -125,7 +125,9 @@ def load(config: ConfigDict, workdir: str | os.PathLike | None = None) -> tuple[
     base.check(locate(workdir), _pretrained(state.policy, Model(**stored["model"])))
     to_go_on = not changes.keys() & {"optimizer.transform", "critic.transform", "sampling.staleness"}
     to_go_on = to_go_on and not (settings.sampling.staleness and "batch.tasks" in changes)
-    return trainer, checkpoints.restore(locate(workdir), state, Model(**stored["model"]).stores_base, to_go_on)
+    like = state.replace(memory=None) if "credit" in changes else state  # Another credit starts its own memory.
+    found = checkpoints.restore(locate(workdir), like, Model(**stored["model"]).stores_base, to_go_on)
+    return trainer, found.replace(memory=state.memory) if "credit" in changes else found
 
 
 def load_weights(config: ConfigDict, workdir: str | os.PathLike | None = None, seat: str | None = None) -> Policy:

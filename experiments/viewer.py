@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from rl.credit.presets import resolve
 from rl.groups import advantages, by_group, with_values
 from sampling.episode import Episode, Source
 
@@ -43,7 +44,8 @@ def view(
         episodes: Whole groups, from `rl.load_episodes` or `policy.sample`. All are scored, shown or not. Probes give
             the others their "value" annotation, and are never shown.
         credits: A preset's name, a `Credit`, a list of them, or a mapping from labels to them. None, alone or among
-            them, stands for the advantages that were trained on, or for plain tokens where none were stored.
+            them, stands for the advantages that were trained on, or for plain tokens where none were stored. A credit
+            with a memory is shown as at step 0, and `credit.at(state.memory)` as a run has left it.
         where: Chooses the episodes to show.
         limit: The most episodes to show.
     """
@@ -107,7 +109,7 @@ def _labelled(credits: Any) -> list[tuple[str, Choice]]:
         ]
     if not pairs:
         raise ValueError("credits is empty: expected at least one, or None for the stored advantages.")
-    return pairs
+    return [(f"{label}, before it has learned" if c and resolve(c).init else label, c) for label, c in pairs]
 
 
 def _assign(episodes: Sequence[Episode], credit: Choice) -> dict[Episode, np.ndarray]:

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -20,6 +20,12 @@ Assign = Callable[[Sequence[Episode]], list[np.ndarray]]
 """Gives a number to each policy token of each episode of a batch."""
 FEW_TOKENS = 1024
 """Under limits that allow more, groups are padded to a power of two, so that a credit is compiled for few shapes."""
+
+
+class AssignWithMemory(Protocol):
+    """An `Assign` that also takes a `State.memory`."""
+
+    def __call__(self, episodes: Sequence[Episode], memory: Any = None) -> list[np.ndarray]: ...
 
 
 def largest_shape(group: int, forks: Forks, limits: Sampling) -> Shape:
@@ -138,7 +144,15 @@ def _tight_shape(groups: Sequence[Sequence[Episode]]) -> Shape:
     return max(map(len, groups), default=1), turns, max(tokens, 1)
 
 
-def assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
+def padded_shape(episodes: Sequence[Episode], largest: Shape | None) -> Shape:
+    """The shape in which a credit gets each of a batch's groups."""
+    tight = _tight_shape(by_group(episodes))
+    if largest is None:
+        return tight
+    return *largest[:2], min(largest[2], max(FEW_TOKENS, 1 << tight[2].bit_length()))
+
+
+def assigner(credit: str | Callable, shape: Shape | None = None) -> AssignWithMemory:
     """`advantages` under one credit, for groups that fit a `shape`."""
     resolved = resolve(credit)
     compiled = _compiled_preset(credit) if isinstance(credit, str) else _compiled(resolved)
@@ -160,21 +174,22 @@ def _compiled_preset(name: str) -> Callable[[Group], Any]:
     return _compiled(resolve(name))
 
 
-def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid: int) -> Assign:
+def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid: int) -> AssignWithMemory:
     """Applies a function to each group that has enough valid episodes. The others get 0."""
 
-    def assign(episodes: Sequence[Episode]) -> list[np.ndarray]:
+    def assign(episodes: Sequence[Episode], memory: Any = None) -> list[np.ndarray]:
         found = {episode: np.zeros(len(episode.policy_tokens("turn")), np.float32) for episode in episodes}
-        tight = _tight_shape(by_group(episodes))
-        padding = (*shape[:2], min(shape[2], max(FEW_TOKENS, 1 << tight[2].bit_length()))) if shape else tight
+        padding = padded_shape(episodes, shape)
         for group in credited_groups(episodes, least_valid):
-            padded = to_group(group, padding)
+            own = memory if memory is None or group[0].seat is None else memory[group[0].seat]
+            padded = to_group(group, padding).replace(memory=own)
             try:
                 table = np.asarray(compiled(padded))
             except KeyError as error:
                 raise ValueError(
                     f"The credit reads {error}, but task {group[0].task.id!r} has the turn rewards "
-                    f"{list(padded.turn_rewards)} and the outcome rewards {list(padded.outcome_rewards)}."
+                    f"{list(padded.turn_rewards)}, the outcome rewards {list(padded.outcome_rewards)} and the turn "
+                    f"info {list(padded.turn_info)}."
                 ) from error
             if not np.isfinite(table).all():
                 raise ValueError(f"The credit is not finite on task {group[0].task.id!r}. Try rl.credit.check_credit.")

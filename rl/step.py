@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl.groups import Assign
 from rl.learner import Learner
 from rl.run.metrics import Metrics, with_player
 from rl.stages.pipeline import Stage
@@ -23,6 +22,7 @@ class Run:
         summarise: Describes a batch as it was played.
         resample: Replaces the groups that would teach nothing, if the config says so.
         credit: Gives each policy token its advantage.
+        remember: Lets the credit learn from a batch, if it has a memory.
         by_player: The episodes that each set of weights played. There is one set, unless this is a game.
         learners: How each of those learns.
     """
@@ -31,7 +31,8 @@ class Run:
     stages: Mapping[str, Stage]
     summarise: Callable[[State, list[Episode]], Metrics]
     resample: Stage
-    credit: Assign
+    credit: Callable[[State, Sequence[Episode]], list[np.ndarray]]
+    remember: Callable[[State, Sequence[Episode]], tuple[State, Metrics]]
     by_player: Callable[[Sequence[Episode]], Mapping[str, list[Episode]]]
     learners: Mapping[str, Learner]
 
@@ -44,14 +45,14 @@ def step(run: Run, state: State) -> tuple[State, Metrics, list[Episode]]:
     played = run.summarise(state, episodes)
 
     episodes = run.resample(state, episodes)
-    episodes = with_advantages(episodes, run.credit(episodes))
+    episodes = with_advantages(episodes, run.credit(state, episodes))
     state, learned = update(run, state, episodes)
     return state, played | learned, episodes
 
 
 def update(run: Run, state: State, episodes: Sequence[Episode]) -> tuple[State, Metrics]:
     """Each player learns from the advantages of its own episodes."""
-    metrics: Metrics = {}
+    state, metrics = run.remember(state, episodes)
     for name, own in run.by_player(episodes).items():
         player, learned = run.learners[name].learn(state, state.players[name], own)
         state = state.replace(players={**state.players, name: player})

@@ -17,6 +17,7 @@ from rl.defaults import compute_type
 from rl.evaluation import evaluate
 from rl.groups import assigner, largest_shape
 from rl.learner import Learner, PolicyGradient
+from rl.memory import Remember
 from rl.players import Frozen, by_player, within_seats
 from rl.policy import Policy, play
 from rl.run.alarms import Once, failures
@@ -62,15 +63,16 @@ class Trainer:
         self._interrupted, self._once = interrupted, Once()
         self._fresh = Fresh(settings, suite, interrupted)
         self._stale = Stale(self._fresh)
-        credit = assigner(settings.credit, largest_shape(settings.batch.group, settings.forks, settings.sampling))
-        self._raw_credit = within_seats(settings, credit)
+        self._assign = assigner(settings.credit, largest_shape(settings.batch.group, settings.forks, settings.sampling))
+        self._remember = Remember(settings)
         stages = {name: timing(name)(stage) for name, stage in make_stages(settings, suite).items()}
         self.run = Run(
             source=self._stale if settings.sampling.staleness else self._fresh,
             stages=stages,
             summarise=self._summarise,
             resample=partial(resample, self._fresh, stages, self._raw_credit),
-            credit=within_seats(settings, whitening(settings, credit)),
+            credit=lambda state, episodes: self.advantages(episodes, state),
+            remember=self._remember,
             by_player=partial(by_player, settings),
             learners=make_learners(settings, body),
         )
@@ -79,7 +81,7 @@ class Trainer:
         """Step 0, with new optimisers. Every other model starts as a copy of this policy."""
         learners = self.run.learners.items()
         players = {name: learner.start(policy if name == SHARED else policy.copy()) for name, learner in learners}
-        return State(0, players, unfinished_array(self.settings, policy.body.model.mesh))
+        return State(0, players, unfinished_array(self.settings, policy.body.model.mesh), self._remember.start())
 
     def step(self, state: State) -> tuple[State, Metrics, list[Episode]]:
         """One step of RL: the next state, its metrics, and the episodes trained on with their `advantage`."""
@@ -107,9 +109,15 @@ class Trainer:
             raise ValueError("This state has no critic: set critic.level to 'turn' or 'token'.")
         return self.run.stages["critic"](state, list(episodes))
 
-    def advantages(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        """The advantages that a step would train on: those of the config's credit, whitened if it has a critic."""
-        return self.run.credit(episodes)
+    def advantages(self, episodes: Sequence[Episode], state: State | None = None) -> list[np.ndarray]:
+        """The advantages that a step would train on: those of the config's credit, whitened if it has a critic.
+
+        A credit with a memory needs the `state` that holds it.
+        """
+        memory = None if state is None else state.memory
+        self._remember.check(memory)
+        assign = whitening(self.settings, partial(self._assign, memory=memory))
+        return within_seats(self.settings, assign)(episodes)
 
     def update(
         self, state: State, episodes: Sequence[Episode], advantages: Sequence[np.ndarray]
@@ -137,8 +145,11 @@ class Trainer:
         """Ends the episodes that `sampling.staleness` keeps in flight. A later step plays their groups again."""
         self._stale.close()
 
+    def _raw_credit(self, state: State, episodes: Sequence[Episode]) -> list[np.ndarray]:
+        return within_seats(self.settings, partial(self._assign, memory=state.memory))(episodes)
+
     def _summarise(self, state: State, episodes: list[Episode]) -> Metrics:
-        no_signal = len(silent_groups(self._raw_credit, episodes)) / self.settings.batch.tasks
+        no_signal = len(silent_groups(episodes, self._raw_credit(state, episodes))) / self.settings.batch.tasks
         means = summarise(episodes, self.settings.seats_played_by("frozen"))
         lags = lag_metrics(episodes, state.step) if self.settings.sampling.staleness else {}
         return means | lags | {"no_signal": no_signal}

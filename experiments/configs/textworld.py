@@ -1,4 +1,4 @@
-"""SmolLM2-135M learns Pecking Order, a game of TextWorldExpress that takes at least eight moves, paid at the end."""
+"""SmolLM2-135M learns Coin Collector, of TextWorldExpress: it has twelve turns to find a coin in five rooms."""
 
 from ml_collections import ConfigDict
 
@@ -9,15 +9,15 @@ from experiments.configs import base
 def get_config() -> ConfigDict:
     config = base.get_config()
     config.suite = textworld
-    # With no history, turns that see the same observation share all their tokens, which is what lets a CPU do this.
-    config.data.update(id="peckingorder", split="test", pay="end", history=False, list_moves=False)
-    config.steps = 40
-    config.credit = "grpo_mr"
-    config.sampling.update(max_turns=12, max_turn_tokens=10, max_context=256, slots=16, deterministic=True)
-    config.batch.update(tasks=1, group=16)
+    config.data.update(id="coin", options={"numLocations": 5, "includeDoors": False}, split="test")
+    # With no history, all turns in one room share their tokens, which is what lets a CPU do this.
+    config.data.update(history=False, list_moves=False)
+    config.steps = 16
+    config.credit = "state_graph"
+    config.sampling.update(max_turns=12, max_turn_tokens=6, max_context=256, deterministic=True)
     config.packing.update(shared=1024, micro_batch=160)
-    config.optimizer.learning_rate = 3e-5
-    config.warmup.update(steps=24, examples=4)
-    config.eval.update(every=0, tasks=0, sampled_tasks=0)
+    config.batch.update(tasks=2, group=8)
+    config.warmup.update(steps=24, examples=3)
+    config.eval.update(every=4, tasks=0, sampled_tasks=16, samples=4)
     config.checkpoint.every = 0
     return config

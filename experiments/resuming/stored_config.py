@@ -62,7 +62,8 @@ def _describe(value: Any, inside: tuple = ()) -> Any:
     named = value if hasattr(value, "__qualname__") else type(value)
     name, bound = f"{named.__module__}.{named.__qualname__}", {}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        bound = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
+        fields = {field: getattr(value, field.name) for field in dataclasses.fields(value)}
+        bound = {f.name: item for f, item in fields.items() if f.repr and (item or "stored if set" not in f.metadata)}
     elif not any(value is outer for outer in inside):
         bound = _held(value)
     return {"callable": name, "args": [], "kwargs": _describe(bound, (*inside, value))} if bound else name

@@ -22,7 +22,7 @@ from experiments.comparison import paired, summary
 from experiments.config import changed
 from experiments.configs import cues
 from experiments.studies.arms import kept, warmed_up
-from experiments.studies.drawing import Runs
+from experiments.studies.drawing import Drawing, Runs, new_figure, plain_ticks
 from rl import State, Trainer
 from rl.credit import Group, mt_grpo, reward_to_go
 from sampling.episode import Episode
@@ -34,7 +34,8 @@ TARGET = 0.9
 SCORED_TURNS = 64
 FIRST_RATE = 2e-3
 TUNING_SEEDS = range(1000, 1006)
-BASELINE = "grpo_mr"
+ByName = Mapping[str, Mapping[str, Any]]
+"""The dials of each task, or the config keys of each credit."""
 
 
 def shuffled_turns(group: Group, advantage: jax.Array) -> jax.Array:
@@ -44,7 +45,7 @@ def shuffled_turns(group: Group, advantage: jax.Array) -> jax.Array:
     return jnp.take_along_axis(mt_grpo().turn(group, advantage), jnp.argsort(places, axis=1), axis=1)
 
 
-CREDITS: Mapping[str, Mapping[str, Any]] = {
+CREDITS: ByName = {
     "grpo_mr": {"credit": "grpo_mr"},
     "grpo_separate": {"credit": "grpo_separate"},
     "shuffled": {"credit": mt_grpo().replace(turn=shuffled_turns)},
@@ -62,23 +63,23 @@ def get_config() -> ConfigDict:
     return config
 
 
-def run(config: ConfigDict, workdir: Path, seeds: int, tasks: Mapping[str, Mapping[str, Any]]) -> list[dict]:
+def run(config: ConfigDict, workdir: Path, seeds: int, tasks: ByName, credits: ByName = CREDITS) -> list[dict]:
     """Races every credit on each task."""
-    track = Races(config, workdir.with_name("races"))
+    track = Races(config, workdir.with_name("races"), credits)
     return [one for dials in tasks.values() for one in track.of_every_credit(dials, seeds)]
 
 
 class Races:
     """Runs races, and keeps each result in a folder, so that studies resume and share them."""
 
-    def __init__(self, config: ConfigDict, folder: Path) -> None:
-        self._config, self._folder = config, folder
+    def __init__(self, config: ConfigDict, folder: Path, credits: ByName = CREDITS) -> None:
+        self._config, self._folder, self._credits = config, folder, credits
         self.start = functools.cache(self._warm_up)
 
     def of_every_credit(self, dials: Mapping[str, Any], seeds: int) -> list[dict]:
         """A record for each credit and seed on one task. An unsolved run counts with all the episodes that it had."""
         found = []
-        for label in CREDITS:
+        for label in self._credits:
             rate = self._tuned_rate(dials, label)
             for seed in range(self._config.seed, self._config.seed + seeds):
                 result = self._result(dials, label, rate, seed, "test")
@@ -115,7 +116,7 @@ class Races:
         path = self._folder / task / f"{label}-{rate:g}-{split}-{seed}.json"
 
         def compute() -> dict[str, Any]:
-            keys = {**CREDITS[label], "optimizer.learning_rate": rate, "seed": seed, "data.split": split}
+            keys = {**self._credits[label], "optimizer.learning_rate": rate, "seed": seed, "data.split": split}
             config = self.config_for(dials, keys)
             result = race(config, self.start(seed, config.critic.level))
             print(f"{task}  {path.stem}  {result}", flush=True)
@@ -126,8 +127,9 @@ class Races:
 
 def race(config: ConfigDict, start: State) -> dict[str, Any]:
     """Trains until the chance of the correct move on held-out turns is `TARGET`. It interpolates the last step."""
-    trainer, _ = runs.load(config)
-    state, best_play = jax.tree.map(jnp.array, start), _best_play(trainer, start)
+    trainer, untrained = runs.load(config)
+    state = jax.tree.map(jnp.array, start).replace(memory=untrained.memory)
+    best_play = _best_play(trainer, start)
     step_times = []
 
     def score() -> float:
@@ -155,7 +157,7 @@ def _best_play(trainer: Trainer, state: State) -> list[Episode]:
     return episodes
 
 
-def by_task(found: Runs, tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, list[summary.Run]]:
+def by_task(found: Runs, tasks: ByName) -> dict[str, list[summary.Run]]:
     return {name: [run for run in found if run["dials"] == dials] for name, dials in tasks.items()}
 
 
@@ -169,13 +171,14 @@ def geometric(logs: np.ndarray) -> np.ndarray:
 
 
 def tables(tasks: Mapping[str, Runs]) -> list[str]:
-    """For each credit and task, the episodes needed, and how many times fewer those are than the baseline's."""
+    """For each credit and task, the episodes needed, and how many times fewer those are than the first credit's."""
     columns = [summary.by_label(found) for found in tasks.values()]
-    needed, faster = [["Episodes needed", *tasks]], [[f"Times faster than `{BASELINE}`", *tasks]]
+    baseline = next(iter(columns[0]))
+    needed, faster = [["Episodes needed", *tasks]], [[f"Times faster than `{baseline}`", *tasks]]
     for label in columns[0]:
         needed.append([label, *(_needed(arms[label]) for arms in columns)])
-        if label != BASELINE:
-            faster.append([label, *(_lead(arms[label], arms[BASELINE]) for arms in columns)])
+        if label != baseline:
+            faster.append([label, *(_lead(arms[label], arms[baseline]) for arms in columns)])
     return [summary.markdown(needed), summary.markdown(faster)]
 
 
@@ -190,3 +193,21 @@ def _needed(arm: Runs) -> str:
     if unsolved == len(arm):
         return "never"
     return f"{geometric(log_episodes(arm))[0]:.0f}" + (f" ({unsolved} unsolved)" if unsolved else "")
+
+
+def draw_by_task(found: Runs, tasks: ByName, size: tuple[float, float], rows: int = 1) -> Drawing:
+    """The tables, and a panel for each task with a dot for each run."""
+    by_name = by_task(found, tasks)
+    caption = "episodes needed (dots: seeds; crosses: unsolved; bars: geometric mean)"
+    figure, panels = new_figure(size, caption, nrows=rows, ncols=len(tasks) // rows, sharex=True, sharey=True)
+    for panel, (title, some) in zip(panels, by_name.items(), strict=True):
+        arms = summary.by_label(some)
+        for place, (arm, colour) in enumerate(zip(arms.values(), summary.COLOURS, strict=False)):
+            episodes, solved = np.exp(log_episodes(arm)), np.array([run["solved"] for run in arm])
+            panel.plot(episodes[solved], np.full(solved.sum(), place), ".", color=colour, alpha=0.4)
+            panel.plot(episodes[~solved], np.full((~solved).sum(), place), "x", color=colour)
+            panel.plot(geometric(np.log(episodes))[0], place, "|", color=colour, markersize=14, mew=2.5)
+        panel.set(title=title, xscale="log", ylim=(len(arms) - 0.5, -0.5))
+        panel.set_yticks(range(len(arms)), list(arms))
+        plain_ticks(panel.xaxis, [20, 50, 100, 200, 600])
+    return tables(by_name), figure

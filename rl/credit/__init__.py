@@ -2,6 +2,7 @@
 
 from rl.credit.check import check_credit
 from rl.credit.group import Group
+from rl.credit.lags import fitted
 from rl.credit.levels import Credit, broadcast
 from rl.credit.pieces import center, discount, scale, standardize
 from rl.credit.presets import PRESETS
@@ -21,6 +22,7 @@ __all__ = [
     "discount",
     "dr_grpo",
     "entropy_bonus",
+    "fitted",
     "fork_values",
     "gae",
     "gdpo",

@@ -1,6 +1,7 @@
 """Finds the usual mistakes in a credit function, in seconds and without a model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 
 from envs.runtime.user_code import users_line
 from rl.credit.group import Group, validate
-from rl.credit.levels import Credit
+from rl.credit.levels import Credit, first_memory, updated_memory
 from rl.credit.presets import needs_argument, resolve
+from rl.credit.variations import example, pad, pay, take, with_invalid
 
 
 def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None = None) -> None:
@@ -18,7 +20,7 @@ def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None 
 
     It looks for a wrong shape, NaN, credit on padding, invalid episodes or equal rewards, dependence on invalid
     episodes, padding, episode order or chance, and failure under `jit` or `vmap`. It does not say whether the credit is
-    a good one.
+    a good one. A credit with a memory is checked with its first and with a later one, and so is its `update`.
 
     Args:
         credit: Anything that `config.credit` takes. A function `(group) -> [G, T]` is checked as it is, unmasked.
@@ -26,12 +28,12 @@ def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None 
             name. `rl.to_groups` makes one from episodes. The default has every field, and the presets' annotations.
     """
     function = credit if callable(credit) and needs_argument(credit) else resolve(credit)
-    group = _example() if group is None else group
+    group = example() if group is None else group
     validate(group)
     if (size := np.count_nonzero(group.valid)) < 3:
         raise ValueError(f"group has {size} valid episodes; check_credit needs at least 3.")
     try:
-        findings = list(_findings(function, _take(group, np.flatnonzero(group.valid))))
+        findings = _all_findings(function, take(group, np.flatnonzero(group.valid)))
     except Exception as error:
         hint = (
             "If it reads rewards or annotations by name, pass a group that has them: "
@@ -40,6 +42,60 @@ def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None 
         raise ValueError(f"The credit raises {_brief(error)}\n{hint}") from error
     if findings:
         raise ValueError("\n- ".join(["The credit has faults:", *findings]))
+
+
+def _all_findings(function: Callable[[Group], Any], group: Group) -> list[str]:
+    findings = list(_findings(function, group))
+    if isinstance(function, Credit) and function.init:
+        findings += _memory_findings(function, group)
+        findings = findings or list(_findings(function.at(_remembered(function, [group] * 2, steps=3)), group))
+    return findings
+
+
+def _memory_findings(credit: Credit, group: Group) -> Iterator[str]:
+    def learned(*groups: Group) -> np.ndarray:
+        return np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(_remembered(credit, groups))])
+
+    size = len(group.turn)
+    expected, extra = learned(group, group), with_invalid(group)
+    if _differ(learned(group, group), expected):
+        yield "chance: two calls of update on one batch differ. Keep a count in the memory, and make a key from it."
+        return
+    unscored = [learned(*[pay(extra, ~extra.valid, reward)] * 2) for reward in (0.0, 100.0, np.nan)]
+    for case, memory in {
+        "an ordinary batch": expected,
+        "a batch whose rewards are all equal": learned(*[pay(group, group.valid, 0.0)] * 2),
+        "a batch with no valid episode": learned(*[group.replace(valid=np.zeros(size, bool))] * 2),
+        "a batch with an invalid episode whose rewards are NaN": unscored[-1],
+    }.items():
+        if np.isnan(memory).any():
+            yield f"NaN: update puts NaN in the memory for {case}. Guard divisions, and mask with jnp.where."
+            break
+    if any(_differ(memory, expected) for memory in unscored[:2]):
+        yield "leak: an invalid episode changes the memory. Take statistics over groups.valid only."
+    try:
+        jax.eval_shape(partial(updated_memory, credit), first_memory(credit), _batch(credit, [group] * 2))
+    except Exception as error:
+        yield f"jit: update fails under jax.jit; use jax.numpy and fixed shapes. {_brief(error)}"
+    shown = credit.metrics(first_memory(credit)) if credit.metrics else {}
+    if not (isinstance(shown, Mapping) and all(np.ndim(value) == 0 for value in shown.values())):
+        yield f"metrics: it returns {shown!r:.60}; expected one number for each name."
+
+
+def _remembered(credit: Credit, groups: Sequence[Group], steps: int = 1) -> Any:
+    memory = first_memory(credit)
+    for _ in range(steps):
+        memory = updated_memory(credit, memory, _batch(credit, groups))
+    return memory
+
+
+def _batch(credit: Credit, groups: Sequence[Group]) -> Group:
+    """Some groups as `update` gets them. Any sketches are random."""
+    stacked = jax.tree.map(lambda *x: np.stack(x), *groups)
+    if not credit.sketch:
+        return stacked
+    sketch = np.random.default_rng(0).normal(size=(len(groups[0].turn), groups[0].num_turns, credit.sketch))
+    return stacked.replace(annotations={**stacked.annotations, "sketch": np.stack([sketch] * len(groups))})
 
 
 def _findings(function: Callable[[Group], Any], group: Group) -> Iterator[str]:
@@ -55,13 +111,13 @@ def _findings(function: Callable[[Group], Any], group: Group) -> Iterator[str]:
         yield "chance: two calls on one group differ. Compute what is random beforehand, as an annotation."
         return
 
-    extra = _take(group, np.append(np.arange(size), 0)).replace(valid=np.arange(size + 1) < size)
-    unscored = {reward: run(_pay(extra, ~extra.valid, reward)) for reward in (0.0, 100.0, np.nan)}
-    padded = _pad(group)
+    extra = with_invalid(group)
+    unscored = {reward: run(pay(extra, ~extra.valid, reward)) for reward in (0.0, 100.0, np.nan)}
+    padded = pad(group)
     wide = run(padded)
     for case, advantage in {
         "an ordinary group": expected,
-        "a group whose rewards are all equal": run(_pay(group, group.valid, 0.0)),
+        "a group whose rewards are all equal": run(pay(group, group.valid, 0.0)),
         "a group with one valid episode": run(group.replace(valid=np.arange(size) == 0)),
         "a group with no valid episode": run(group.replace(valid=np.zeros(size, bool))),
         "a group with an invalid episode whose rewards are NaN": unscored[np.nan],
@@ -70,7 +126,7 @@ def _findings(function: Callable[[Group], Any], group: Group) -> Iterator[str]:
             yield f"NaN: it returns NaN or infinity for {case}. Guard divisions, and mask with jnp.where."
             break
     # Eight copies of the nearest multiple of 1/256 have an exact mean; eight of 0.7 have a spread of rounding error.
-    tied = _pay(_take(group, np.arange(8) % size), np.ones(8), 0.0)
+    tied = pay(take(group, np.arange(8) % size), np.ones(8), 0.0)
     for reward in (0.1, 0.3, 0.7):
         rounded, exact = (
             run(tied.replace(outcome_rewards={name: np.full(8, paid) for name in tied.outcome_rewards}))
@@ -88,10 +144,10 @@ def _findings(function: Callable[[Group], Any], group: Group) -> Iterator[str]:
     if _differ(wide[:, :length], expected):
         yield "width: more padding in K and T changes the advantages. An episode ends at group.last_turn()."
     orders = np.arange(size)[::-1], np.roll(np.arange(size), 1)
-    if any(_differ(run(_take(group, order)), expected[order]) for order in orders):
+    if any(_differ(run(take(group, order)), expected[order]) for order in orders):
         yield "order: reordering the episodes changes their advantages."
 
-    other = _pay(group, np.arange(size) == 0, 3.0)
+    other = pay(group, np.arange(size) == 0, 3.0)
     pair = jax.tree.map(lambda *x: jnp.stack(x), group, other)
     for name, transformed, argument, plain in (
         ("jit", jax.jit(function), group, expected),
@@ -102,66 +158,6 @@ def _findings(function: Callable[[Group], Any], group: Group) -> Iterator[str]:
                 yield f"{name}: the advantages under jax.{name} differ from those of a plain call."
         except Exception as error:
             yield f"{name}: it fails under jax.{name}; use jax.numpy and fixed shapes. {_brief(error)}"
-
-
-def _example() -> Group:
-    """Six episodes of one to four turns. The first two fork after turn 0, and two others meet in one state."""
-    turn = np.array(
-        [
-            [0, 0, 1, 1, 1, 2, 3, 3, 3],
-            [0, 0, 1, 2, 2, -1, -1, -1, -1],
-            [0, -1, -1, -1, -1, -1, -1, -1, -1],
-            [0, 0, 0, 1, 1, 1, 1, -1, -1],
-            [0, 1, 1, 2, 2, 2, -1, -1, -1],
-            [0, 0, 0, 0, 1, -1, -1, -1, -1],
-        ]
-    )
-    reached, random = np.arange(4) <= turn.max(1, keepdims=True), np.random.default_rng(0).random
-    node = np.where(reached, np.arange(24).reshape(6, 4), -1)
-    state = node.copy()
-    node[1, 0], state[:, 0], state[1, 1], state[4, 2] = node[0, 0], 0, state[0, 1], state[3, 1]
-    return Group(
-        turn=turn,
-        turn_rewards={"tool": random((6, 4)) * reached, "evidence": (random((6, 4)) < 0.5) * reached * 0.5},
-        outcome_rewards={"exact_match": np.array([1.0, 0, 0, 1, 1, 0]), "format": random(6)},
-        logp=-random((6, 9)),
-        entropy=random((6, 9)),
-        annotations={
-            "value": random((6, 4)),
-            "answer_logp": -random((6, 5)),
-            "token_reward": random((6, 9)) - 0.5,
-            "token_value": random((6, 9)),
-        },
-        state=state,
-        node=node,
-    )
-
-
-def _take(group: Group, episodes: np.ndarray) -> Group:
-    size = len(group.turn)
-    return jax.tree.map(lambda x: np.asarray(x)[episodes] if np.shape(x)[:1] == (size,) else x, group)
-
-
-def _pay(group: Group, episodes: Any, reward: float) -> Group:
-    """The group with every reward of some episodes set to `reward`."""
-    chosen = np.asarray(episodes, bool)
-    reached = np.arange(group.num_turns) <= np.max(group.turn, axis=1, keepdims=True)
-    return group.replace(
-        turn_rewards={name: np.where(chosen[:, None] & reached, reward, x) for name, x in group.turn_rewards.items()},
-        outcome_rewards={name: np.where(chosen, reward, x) for name, x in group.outcome_rewards.items()},
-    )
-
-
-def _pad(group: Group) -> Group:
-    """The group with room for two more turns and two more tokens."""
-    widths = [(group.turn.shape[1],), (group.num_turns,), (group.num_turns + 1,)]
-
-    def pad(tree: Any, fill: int) -> Any:
-        return jax.tree.map(
-            lambda x: np.pad(x, ((0, 0), (0, 2)), constant_values=fill) if np.shape(x)[1:] in widths else x, tree
-        )
-
-    return pad(group, 0).replace(**pad({"turn": group.turn, "state": group.state, "node": group.node}, -1))
 
 
 def _differ(x: np.ndarray, y: np.ndarray) -> bool:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,8 @@ from jaxtyping import Array, Float
 
 from rl.credit.group import Group, validate
 from rl.credit.pieces import keep
+
+_STORED_IF_SET = {"stored if set": True}
 
 
 def every_turn(group: Group, advantage: Float[Array, "G"]) -> Float[Array, "G K"]:
@@ -33,21 +37,39 @@ class Credit:
         token: `(group, [G, K]) -> [G, T]`. By default every token gets its turn's.
         target: `(group) -> [G, T]`, what a critic should have predicted at each token. Only a credit whose baseline is
             a value has one, and only such a credit pays an episode that has no other to compare with.
+        init: `() -> memory`, any pytree of arrays. The levels find it in `group.memory`, and checkpoints hold it.
+        update: `(memory, groups) -> memory`, after each step's advantages. `groups` has a leading axis over tasks.
+        metrics: `(memory) -> {name: number}`, logged after each step as `credit/NAME`.
+        sketch: With D, `update` gets the annotation "sketch" [G, K, D], which stands for each turn's gradient.
     """
 
     trajectory: Callable[[Group], Array]
     turn: Callable[[Group, Array], Array] = every_turn
     token: Callable[[Group, Array], Array] = broadcast
     target: Callable[[Group], Array] | None = dataclasses.field(default=None, repr=False)
+    init: Callable[[], Any] | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
+    update: Callable[[Any, Group], Any] | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
+    metrics: Callable[[Any], Mapping[str, Any]] | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
+    sketch: int = dataclasses.field(default=0, metadata=_STORED_IF_SET)
 
     def __post_init__(self) -> None:
-        for name, level in vars(self).items():
-            if isinstance(level, Credit) or not (callable(level) or (name == "target" and level is None)):
-                raise ValueError(f"Credit.{name} is {level!r}; expected a function, such as mt_grpo().{name}.")
+        for name in ("trajectory", "turn", "token", "target", "init", "update", "metrics"):
+            level, is_level = getattr(self, name), name in ("trajectory", "turn", "token")
+            if isinstance(level, Credit) or not (callable(level) or (level is None and not is_level)):
+                example = f", such as mt_grpo().{name}" if is_level else ""
+                raise ValueError(f"Credit.{name} is {level!r}; expected a function{example}.")
+        if (self.init or self.update or self.metrics or self.sketch) and not (self.init and self.update):
+            raise ValueError("A credit with a memory needs both Credit.init and Credit.update.")
+        if self.init and self.target:
+            raise ValueError("A credit cannot have both a memory and a critic's target.")
+        if not (isinstance(self.sketch, int) and self.sketch >= 0):
+            raise ValueError(f"Credit.sketch is {self.sketch!r}; expected a whole number, such as 64.")
 
     def __call__(self, group: Group) -> Float[Array, "G T"]:
         """Advantages: 0 on padding, on invalid episodes, and everywhere if too few episodes are valid."""
         validate(group)
+        if self.init and group.memory is None:
+            group = group.replace(memory=first_memory(self))
         group = jax.tree.map(jnp.asarray, group)
         group = group.replace(valid=group.valid.astype(bool))
         advantage = _masked("trajectory", "[G]", self.trajectory(group), group.valid)
@@ -60,9 +82,46 @@ class Credit:
         """How many of a group's episodes must be valid for any to get credit."""
         return 2 if self.target is None else 1
 
-    def replace(self, **levels: Callable[..., Array]) -> "Credit":
+    def replace(self, **levels: Any) -> "Credit":
         """This credit with some levels swapped: `mt_grpo().replace(token=high_entropy().token)`."""
         return dataclasses.replace(self, **levels)
+
+    def at(self, memory: Any) -> "Credit":
+        """This credit as it is with one memory, such as a run's `state.memory`, for the viewer or an audit."""
+        if self.init is None:
+            raise ValueError("This credit has no memory, so it needs no `at`.")
+        _check_like(first_memory(self), memory, "The memory")
+        levels = (partial(_with_memory, level, memory) for level in (self.trajectory, self.turn, self.token))
+        return Credit(*levels)  # type: ignore[arg-type]
+
+
+def _with_memory(level: Callable[..., Array], memory: Any, group: Group, *advantage: Array) -> Array:
+    return level(group.replace(memory=jax.tree.map(jnp.asarray, memory)), *advantage)
+
+
+def first_memory(credit: Credit) -> Any:
+    """`credit.init()`, as arrays."""
+    assert credit.init is not None
+    memory = jax.tree.map(jnp.asarray, credit.init())
+    is_storable = [x.size and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(memory)]
+    if not (is_storable and all(is_storable)):
+        raise ValueError(f"Credit.init returned {memory!r:.80}; expected arrays, none empty and none a random key.")
+    return memory
+
+
+def updated_memory(credit: Credit, memory: Any, groups: Group) -> Any:
+    """`credit.update(memory, groups)`, which must leave the memory's layout as a checkpoint expects it."""
+    assert credit.update is not None
+    memory, groups = jax.tree.map(jnp.asarray, (memory, groups))
+    updated = jax.tree.map(jnp.asarray, credit.update(memory, groups))
+    _check_like(memory, updated, "What Credit.update returned")
+    return updated
+
+
+def _check_like(first: Any, memory: Any, name: str) -> None:
+    expected, found = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", m) for m in (first, memory))
+    if expected != found:
+        raise ValueError(f"{name} is {found}; expected the types and shapes that Credit.init gives, {expected}.")
 
 
 def within(name: str, value: float, low: float = 0.0, high: float = 1.0) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from rl.credit.group import Group
+from rl.credit.lags import fitted
 from rl.credit.levels import Credit
 from rl.credit.states import graph_gpo, hgpo, state_graph
 from rl.credit.tokens import entropy_bonus, high_entropy, token_discount, token_rewards
@@ -19,7 +20,7 @@ from rl.credit.values import gae, mt_ppo, ppo
 _PRESETS: tuple[Callable[..., Credit], ...] = (
     *(grpo_or, grpo_mr, grpo_separate, dr_grpo, rloo, gdpo),
     *(mt_grpo, tree_mt_grpo, reward_to_go, gigpo, fork_values, information_gain),
-    *(state_graph, graph_gpo, hgpo),
+    *(state_graph, graph_gpo, hgpo, fitted),
     *(gae, ppo, mt_ppo),
     *(token_discount, high_entropy, entropy_bonus, token_rewards),
 )

@@ -6,17 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from rl.state import Critic, Player, State
 from sampling.settings import SHARED
 
 Parts = Mapping[str, Any]
+MEMORY = "credit_memory"
+"""The part that holds a credit's memory. It is not read at step 0, from which any credit may go on."""
 
 
 def to_parts(state: State, with_base: bool, to_go_on: bool = True) -> dict[str, Any]:
     """The arrays of a state by name, without the parts that it lacks. Some are needed only `to_go_on` training."""
     parts: dict[str, Any] = {"base": state.policy.base if with_base else None}
     parts["unfinished"] = state.unfinished if to_go_on else None
+    parts[MEMORY] = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(state.memory))}
     for name, player in state.players.items():
         prefix = prefix_of(name)
         parts |= {f"{prefix}params": player.policy.params, f"{prefix}reference": player.reference}
@@ -40,7 +44,9 @@ def from_parts(like: State, step: int, parts: Parts) -> State:
         )
 
     players = {name: restored(prefix_of(name), player) for name, player in like.players.items()}
-    return State(step, players, parts.get("unfinished", like.unfinished))
+    leaves, structure = jax.tree.flatten(like.memory)
+    memory = jax.tree.unflatten(structure, [parts.get(MEMORY, {}).get(str(n), leaf) for n, leaf in enumerate(leaves)])
+    return State(step, players, parts.get("unfinished", like.unfinished), memory)
 
 
 def critic_parts(critic: Critic, name: str, to_go_on: bool = True) -> dict[str, Any]:

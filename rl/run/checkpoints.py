@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from rl.run import hosts
-from rl.run.checkpoint_layout import from_parts, to_parts
+from rl.run.checkpoint_layout import MEMORY, from_parts, to_parts
 from rl.run.faults import may_heal
 from rl.run.workdir import FORMAT, check_format
 from rl.state import State, free
@@ -106,6 +106,7 @@ def read(workdir: epath.Path, like: dict[str, Any]) -> tuple[int, dict[str, Any]
 
 
 def _read_step(path: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
+    like = {name: part for name, part in like.items() if (name, path.name) != (MEMORY, "0")}
     wanted = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
     about = _read_item(path, "about", ocp.args.JsonRestore())
     check_format(about, path)
@@ -117,6 +118,8 @@ def _read_step(path: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
     arrays = _read_item(path, "arrays", wanted)
     if any(checksum(part) != about["checksums"][name] for name, part in arrays.items()):
         raise Damaged("its checksum is wrong")
+    if MEMORY in like and jax.tree.map(jnp.shape, like[MEMORY]) != jax.tree.map(jnp.shape, arrays[MEMORY]):
+        raise ValueError(f"{path} holds a memory of other shapes than Credit.init now gives. Choose a new --workdir.")
     return arrays
 
 
@@ -153,6 +156,7 @@ def restore(workdir: epath.Path, state: State, with_base: bool = False, to_go_on
 
 
 def _read_in_place_of(workdir: epath.Path, parts: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), parts)
-    free(parts)
-    return read(workdir, like)
+    on_devices = {name: part for name, part in parts.items() if name != MEMORY}
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), on_devices)
+    free(on_devices)
+    return read(workdir, parts | like)

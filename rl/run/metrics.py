@@ -22,7 +22,7 @@ CALL_ERRORS = typing.get_args(CallError)
 BUILT_IN = re.compile(
     r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|blind_calls|malformed|no_signal|pass@\d+"
     r"|episodes|failed|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
-    r"|(critic|lag|eval|eval_sampled|warmup|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
+    r"|(credit|critic|lag|eval|eval_sampled|warmup|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
 )
 """The names that a row uses itself. An environment's metric with such a name is logged as `metrics/NAME`."""
 TRUE, REPLACED = "true/", "replaced/"

@@ -1,26 +1,27 @@
 """`batch.resample`, or dynamic sampling: groups with no advantage give way to new tasks, a bounded number of times."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from rl.groups import Assign
+import numpy as np
+
 from rl.sources.fresh import Fresh
 from rl.stages.pipeline import Stage
 from rl.state import State
 from sampling.episode import Episode
 
 
-def silent_groups(credit: Assign, episodes: Sequence[Episode]) -> list[int]:
+def silent_groups(episodes: Sequence[Episode], advantages: Sequence[np.ndarray]) -> list[int]:
     """The groups whose advantages are all 0."""
-    heard = {episode.group for episode, own in zip(episodes, credit(episodes), strict=True) if own.any()}
+    heard = {episode.group for episode, own in zip(episodes, advantages, strict=True) if own.any()}
     return sorted({episode.group for episode in episodes} - heard)
 
 
 def resample(
-    source: Fresh, stages: Mapping[str, Stage], credit: Assign, state: State, episodes: list[Episode]
+    source: Fresh, stages: Mapping[str, Stage], credit: Callable, state: State, episodes: list[Episode]
 ) -> list[Episode]:
     """A stage, given the first three arguments."""
     for attempt in range(1, source.settings.batch.resample + 1):
-        if not (silent := silent_groups(credit, episodes)):
+        if not (silent := silent_groups(episodes, credit(state, episodes))):
             break
         fresh = source.play(state, silent, attempt)
         for stage in stages.values():

@@ -135,7 +135,10 @@ def head_outputs(
     weights = (base or {}) | params
     hidden = model.norm(weights, jnp.take_along_axis(x, picks.origin[..., None], axis=1))
     distinct = head(model, weights[head.weights_name(model)], constrain(model.mesh, hidden, "rows"), picks.target)
-    return {name: jnp.take_along_axis(column, picks.pick, axis=1) for name, column in distinct.items()}
+    return {
+        name: jnp.take_along_axis(column, jnp.expand_dims(picks.pick, range(2, column.ndim)), axis=1)
+        for name, column in distinct.items()
+    }
 
 
 def head_result(

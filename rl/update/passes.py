@@ -38,7 +38,7 @@ def layers_of(body: Body) -> type[Layerwise] | type[Scanned]:
 
 
 def results(network: Network, sequences: Sequence[Scored]) -> np.ndarray:
-    """The log-prob or the value at all the scored tokens, one sequence after another."""
+    """The head's result, such as a log-prob, at all the scored tokens, one sequence after another."""
     body = network.body
     programs = {**compiled(layers_of(body).trace, body, False), **compiled(trace_head, body, network.head)}
     layers, top = layers_of(body)(network, programs, learning=False), network.top()
@@ -101,7 +101,8 @@ def _place(body: Body, tree: Any) -> Any:
 
 def _in_order(sequences: Sequence[Scored], entries: Sequence[Any], found: Sequence[np.ndarray]) -> np.ndarray:
     """What the calls of the head found, by scored token. Padding's index of -1 falls on a spare place at the end."""
-    ordered = np.zeros(sum(len(sequence.places) for sequence in sequences) + 1, np.float32)
+    each = found[0].shape[2:] if found else ()
+    ordered = np.zeros((sum(len(sequence.places) for sequence in sequences) + 1, *each), np.float32)
     for entry, result in zip(entries, found, strict=True):
         ordered[entry] = result
     return ordered[:-1]

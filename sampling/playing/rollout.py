@@ -155,7 +155,9 @@ class Rollout:
             self.turns.append(ScoredTurn(self._unanswered, state=self._state))
         segments = tuple(Segment.of({**s, "text": self.chat.pieces(s["tokens"])}) for s in self.segments)
         fields = {"branch": self.branch, "probe": self.probe, "segments": segments, "clipped": self.clipped}
-        episode = finished(self.request, self.turns, end, outcome, seat=self.seat, last_state=self._last_state, **fields)
+        episode = finished(
+            self.request, self.turns, end, outcome, seat=self.seat, last_state=self._last_state, **fields
+        )
         self.episode = episode.annotated("version", "token", self._versions) if self._versions else episode
 
     def _conclude(self, end: End, outcome: Outcome) -> None:

@@ -103,10 +103,9 @@ def test_the_audits_are_compared_with_the_stored_races_of_other_seeds():
 @pytest.mark.slow
 def test_a_turns_own_reward_wins_a_race_unless_it_comes_late(tmp_path, monkeypatch):
     monkeypatch.setattr(races, "TUNING_SEEDS", ())
-    monkeypatch.setattr(races, "CREDITS", {name: races.CREDITS[name] for name in ("grpo_mr", "own_reward")})
     config = races.get_config()
     config.mesh.fsdp = 1
-    track = races.Races(config, tmp_path)
+    track = races.Races(config, tmp_path, {name: races.CREDITS[name] for name in ("grpo_mr", "own_reward")})
     whole, own = track.of_every_credit({"horizon": 8}, seeds=1)
     assert own["solved"] and own["episodes"] < whole["episodes"]
     whole, own = track.of_every_credit({"horizon": 8, "delay": 8, "bait": 0.25}, seeds=1)

@@ -20,6 +20,7 @@ class Episode:
     answer_logp: list
     state: list
     node: list
+    last_state: int = -1
 
     def __post_init__(self):
         self.r = [sum(rewards) for rewards in zip(*self.turn_rewards.values(), strict=True)]
@@ -55,6 +56,7 @@ def random_episodes(rng, size, turns):
             answer_logp=[-3 * rng.random() for _ in range(length + 1)],
             state=[7] + [rng.choice([7, 8, 2**30, 100 + 1000 * i + k]) for k in range(1, length)],
             node=node,
+            last_state=rng.choice([-1, -1, 7, 8, 99]),
         )
         episodes.append(episode)
     return episodes
@@ -84,6 +86,7 @@ def pack(episodes, g, k, t):
         },
         state=field("state", k, -1),
         node=field("node", k, -1),
+        last_state=table([[e.last_state] for e in episodes], 1, -1, -1)[:, 0],
     )
 
 
@@ -154,6 +157,88 @@ def reward_to_go(group, e, k, t, gamma=1.0):
 def gigpo(group, e, k, t, weight=1.0, gamma=0.95):
     peers = [to_go(o, j, gamma) for o in group for j in range(o.n + 1) if o.state[j] == e.state[k]]
     return dr_grpo(group, e, k, t) + weight * (to_go(e, k, gamma) - statistics.fmean(peers))
+
+
+END = "end"
+
+
+def following(e, k):
+    """The state after turn k."""
+    return e.state[k + 1] if k < e.n else END if e.last_state < 0 else e.last_state
+
+
+def from_state(group, state):
+    return [(o, j) for o in group for j in range(o.n + 1) if o.state[j] == state]
+
+
+def graph_values(group, gamma, best):
+    """The Q of each turn. The mean's values solve a linear system, and the best's are iterated."""
+    worst = min(o.R for o in group)
+
+    def edge(o, j):
+        return o.state[j], o.r[j] + (o.R - worst) * (following(o, j) == END), following(o, j)
+
+    edges = [edge(o, j) for o in group for j in range(o.n + 1)]
+    edges += [(o.last_state, o.R - worst, END) for o in group if o.last_state >= 0]
+    nodes = {node: n for n, node in enumerate({END, *(source for source, _, _ in edges)})}
+    leaving = [[(r, nodes[target]) for source, r, target in edges if source == node] for node in nodes]
+    if best:
+        value = [0.0] * len(nodes)
+        for _ in range(250):
+            value = [max((r + gamma * value[target] for r, target in own), default=0.0) for own in leaving]
+    else:
+        moves = [[sum(target == n for _, target in own) / max(len(own), 1) for n in nodes.values()] for own in leaving]
+        paid = [sum(r for r, _ in own) / max(len(own), 1) for own in leaving]
+        value = np.linalg.solve(np.eye(len(nodes)) - gamma * np.array(moves), paid)
+    return lambda o, j: edge(o, j)[1] + gamma * value[nodes[following(o, j)]] if j <= o.n else o.R - worst
+
+
+def state_graph(group, e, k, t, gamma=0.9, best=False):
+    q, peers = graph_values(group, gamma, best), from_state(group, e.state[k])
+    return z(q(e, k), [q(o, j) for o, j in peers] if len(peers) > 1 else [q(o, k) for o in group])
+
+
+def graph_gpo(group, e, k, t, weight=1.0, gamma=0.1):
+    def after(o, j):
+        return "won" if following(o, j) == END and total(o) > 0 else following(o, j)
+
+    distance, frontier = {"won": 0}, ["won"]
+    for node in frontier:
+        for o in group:
+            for j in range(o.n + 1):
+                if after(o, j) == node and o.state[j] not in distance:
+                    distance[o.state[j]] = distance[node] + 1
+                    frontier.append(o.state[j])
+
+    def paid(o, j):
+        return 10 * gamma ** distance.get(after(o, j), max(distance.values()) + 1)
+
+    peers = [paid(o, j) for o, j in from_state(group, e.state[k])]
+    step = (paid(e, k) - statistics.fmean(peers)) / (statistics.stdev(peers) + 1e-6) if len(peers) > 1 else 0.0
+    return grpo_mr(group, e, k, t) + weight * step
+
+
+def hgpo(group, e, k, t, history=2, alpha=1.0, gamma=0.95):
+    found = []
+    for m in range(1, min(history, k) + 2):
+        last = e.state[k + 1 - m : k + 1]
+        peers = [to_go(o, j, gamma) for o in group for j in range(m - 1, o.n + 1) if o.state[j + 1 - m : j + 1] == last]
+        if abs(centered := to_go(e, k, gamma) - statistics.fmean(peers)) > 1e-12:
+            found.append(((m + 1) ** alpha, centered / (statistics.pstdev(peers) + 1e-6)))
+    return sum(w * x for w, x in found) / (sum(w for w, _ in found) + 1e-6)
+
+
+def lag_terms(group, e, k, lags):
+    centered = [at(e.r, j) - statistics.fmean(at(o.r, j) for o in group) for j in range(max(o.n for o in group) + 1)]
+    return [
+        *(at(centered, k + d) for d in range(lags)),
+        sum(centered[k + lags :]),
+        e.R - statistics.fmean(o.R for o in group),
+    ]
+
+
+def fitted(group, e, k, t, lags=16, steps=None, weights=None):
+    return np.dot(lag_terms(group, e, k, lags), np.ones(lags + 2) if weights is None else weights)
 
 
 def fork_values(group, e, k, t, gamma=1.0):

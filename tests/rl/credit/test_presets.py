@@ -20,6 +20,9 @@ ARGUMENTS = {
     "tree_mt_grpo": {"alpha": 0.5},
     "reward_to_go": {"gamma": 0.8},
     "gigpo": {"weight": 0.5, "gamma": 0.7},
+    "state_graph": {"gamma": 0.7, "best": True},
+    "graph_gpo": {"weight": 0.5, "gamma": 0.6},
+    "hgpo": {"history": 1, "alpha": 2.0, "gamma": 0.7},
     "gae": {"gamma": 0.9, "lam": 0.6},
     "ppo": {"gamma": 0.9, "lam": 0.6},
     "mt_ppo": {"gamma": 0.9, "lam": 0.6},
@@ -90,6 +93,7 @@ def tied_group(name, rng, size):
     return group.replace(
         turn_rewards={"tool": np.outer(r + noise, first), "hit": np.outer(-noise, first)},
         outcome_rewards={"exact": outcome - noise, "format": noise},
+        last_state=None,
         annotations={
             "value": np.full((G, K), r + outcome),
             "answer_logp": np.full((G, K + 1), -0.3),
@@ -112,11 +116,11 @@ def test_ties_hold_under_vmap_and_full_optimisation(name):
     assert not jax.jit(jax.vmap(PRESETS[name]()))(jax.tree.map(lambda *x: np.stack(x), *groups)).any()
 
 
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"gigpo"}))
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"gigpo", "hgpo", "graph_gpo"}))
 @few
 @given(rng=seeds)
 def test_a_constant_added_to_the_outcome_changes_nothing(name, rng):
-    """GiGPO is exempt: it discounts the outcome, so a constant pays for finishing sooner."""
+    """GiGPO and HGPO discount the outcome, so a constant pays for finishing sooner. GraphGPO reads its sign."""
     group = pack(sample(rng), G, K, T)
     shifted = group.replace(
         outcome_rewards=group.outcome_rewards | {"exact": group.outcome_rewards["exact"] + 1024},

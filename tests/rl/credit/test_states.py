@@ -1,0 +1,78 @@
+"""Credit over states, on groups that are small enough to work by hand. `test_presets` has the random ones."""
+
+import math
+
+import numpy as np
+import pytest
+
+from rl.credit import Group, graph_gpo, hgpo, state_graph
+
+HALF = math.sqrt(0.5)
+"""`z` of the larger of two values."""
+
+
+def walks(states, outcomes, **fields):
+    """A group with a token a turn."""
+    width = max(map(len, states))
+    state = np.array([[*own, *[-1] * (width - len(own))] for own in states])
+    return Group(np.where(state >= 0, np.arange(width), -1), {}, {"won": outcomes}, state=state, **fields)
+
+
+def z(*values):
+    return (np.array(values) - np.mean(values)) / (np.std(values, ddof=1) + 1e-4)
+
+
+def test_a_good_move_in_a_lost_episode_is_paid_since_another_went_on_from_there_to_win():
+    # From state 0, two episodes go to 1 and one to 2. One of the two wins, so V(1) is 1/2.
+    found = state_graph()(walks([[0, 1], [0, 1], [0, 2]], [1, 0, 0]))
+    np.testing.assert_allclose(found[:, 0], z(0.45, 0.45, 0), atol=1e-5)
+    np.testing.assert_allclose(found[:2, 1], z(1, 0), atol=1e-5)
+    # Alone in its state, the last is compared with the other second turns.
+    assert found[2, 1] == pytest.approx(z(1, 0, 0)[2], abs=1e-5)
+
+
+@pytest.mark.parametrize(("best", "value"), [(False, 1 / 2.5), (True, 1)])
+def test_a_move_that_stays_put_is_blamed_in_a_won_episode(best, value):
+    # V = (V / 2 + 1 + 0) / 3, or the best of those.
+    found = state_graph(gamma=0.5, best=best)(walks([[0, 0], [0]], [1, 0]))
+    np.testing.assert_allclose([*found[0], found[1, 0]], z(value / 2, 1, 0), atol=1e-5)
+
+
+def test_an_episode_that_ran_out_of_turns_is_paid_for_where_it_got_to():
+    group = walks([[0, 1], [0], [0]], [1, 0, 0], last_state=[-1, 1, 2])
+    np.testing.assert_allclose(state_graph()(group)[:, 0], z(0.45, 0.45, 0), atol=1e-5)
+    np.testing.assert_allclose(state_graph()(group.replace(last_state=None))[:, 0], z(0.9, 0, 0), atol=1e-5)
+
+
+def test_outcomes_still_count_when_every_episode_runs_out_of_turns():
+    found = state_graph()(walks([[0], [0]], [0.75, 0.25], last_state=[1, 2]))
+    np.testing.assert_allclose(found[:, 0], z(0.45, 0), atol=1e-5)
+
+
+def test_putting_off_a_loss_is_not_paid():
+    assert not state_graph()(walks([[0, 0, 0], [0]], [-1, -1])).any()
+
+
+def test_with_no_state_in_common_every_turn_still_gets_credit():
+    found = state_graph()(Group([[0, 1, 2]] * 2, {}, {"won": [1, 0]}))
+    np.testing.assert_allclose(found, [[HALF] * 3, [-HALF] * 3], atol=1e-3)
+
+
+def test_graph_gpo_pays_a_turn_by_the_distance_from_its_next_state_to_a_win():
+    # State 1 is a turn from the win and 0 is two. So 2, which leads nowhere, counts as three.
+    found = graph_gpo(gamma=0.5)(walks([[0, 1], [0, 0, 2]], [1, 0]))
+    first, stayed, strayed = z(10 / 2, 10 / 4, 10 / 8)
+    np.testing.assert_allclose(found, [[HALF + first, HALF, 0], [stayed - HALF, strayed - HALF, -HALF]], atol=1e-3)
+
+
+def test_hgpo_weighs_a_longer_match_more():
+    # All three reach state 9, and the first two come to it from the same one.
+    found = hgpo(gamma=1.0)(walks([[0, 9], [0, 9], [1, 9]], [1, 0, 0]))
+    by_state, by_history = np.array([2, -1, -1]) / math.sqrt(2), np.array([1, -1])
+    np.testing.assert_allclose(found[:, 1], [*(2 * by_state[:2] + 3 * by_history) / 5, by_state[2]], atol=1e-4)
+
+
+@pytest.mark.parametrize(("preset", "arguments"), [(state_graph, {"gamma": 1}), (hgpo, {"history": -1})])
+def test_an_argument_out_of_range_is_refused(preset, arguments):
+    with pytest.raises(ValueError, match="out of range"):
+        preset(**arguments)
