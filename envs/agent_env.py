@@ -47,6 +47,8 @@ class AgentEnv(Env):
     malformed, or names a tool that was not offered, reaches the agent as text. Results are not cut to
     `sampling.max_result_tokens`.
 
+    A request names the state that it is made in with `metadata={"state": TEXT}`.
+
     Turns without calls are recognised by their text. So if one request is sent twice, as in a vote, and gets the same
     reply, what the agent sends next is the result of both turns, and continues the later one's segment.
 

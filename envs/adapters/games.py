@@ -34,14 +34,13 @@ class Response(NamedTuple):
 
 
 class Play(Protocol):
-    """One play of another package's environment, which may use the global generators.
-
-    Attributes:
-        board: What the player sees now, in a game where that is all that matters for the next move. Else None.
-    """
+    """One play of another package's environment, which may use the global generators."""
 
     opening: str
-    board: str | None
+
+    @property
+    def board(self) -> str | None:
+        """What the player sees now, in a game where nothing else matters for the next move."""
 
     def play(self, move: str) -> Response: ...
 
@@ -89,7 +88,7 @@ class GameEnv(Env):
 
     def _state(self) -> str | None:
         assert self._game is not None
-        return None if self._game.board is None else state_name(self._game.board)
+        return None if (board := self._game.board) is None else state_name(board)
 
 
 def move_of(reply: Reply) -> str:

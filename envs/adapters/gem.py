@@ -12,6 +12,9 @@ from envs.protocol import Suite, Task
 
 __all__ = ["gem"]
 
+BOARDS = {"Sokoban", "FifteenPuzzle", "Game2048", "TowerofHanoi", "Sudoku", "Minesweeper", "Crosswords", "WordSearch"}
+"""The games whose board is their state. In the others, what the player knows is in the history."""
+
 
 def gem(
     id: str,
@@ -22,6 +25,8 @@ def gem(
     unfinished: float = -0.1,
 ) -> Suite:
     """A GEM environment, with a task for each seed. Its demonstrations are GEM's own random actions, if it has any.
+
+    In the games of `BOARDS`, turns at the same board have the same state.
 
     Args:
         id: A registered id, such as "game:Sudoku-v0-easy" or "rg:leg_counting".
@@ -56,6 +61,10 @@ class _Game:
         own_puzzle = {"seed": seed, "size": 1} if id.startswith("rg:") else {}
         self.env = make(id, **{**options, **own_puzzle})
         self.opening = _text(*self.env.reset(seed=seed))
+
+    @property
+    def board(self) -> str | None:
+        return self.env.get_task_suffix() if type(self.env).__name__.removesuffix("Env") in BOARDS else None
 
     def play(self, move: str) -> Response:
         observation, reward, terminated, truncated, info = self.env.step(move)

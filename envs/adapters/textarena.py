@@ -14,6 +14,15 @@ from envs.protocol import Suite, Task, texts
 __all__ = ["textarena"]
 
 _Opponent = Callable[[str], str]
+_DRAWN = "TowerOfHanoi", "FifteenPuzzle", "Minesweeper", "TicTacToe", "ConnectFour", "Othello", "Nim"
+BOARDS: Mapping[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(_DRAWN, lambda game: game.get_board_str()),
+    **dict.fromkeys(("FrozenLake", "PegJump", "RushHour"), lambda game: game._render_board()),
+    "Sokoban": lambda game: game.room_state.tolist(),
+    **dict.fromkeys(("Game2048", "Sudoku"), lambda game: game.state.game_state["board"]),
+    "LightsOut": lambda game: game.state.game_state["grid"],
+}
+"""The games whose board is their state. Their messages will not do, since they word one board in several ways."""
 
 
 def textarena(
@@ -31,6 +40,7 @@ def textarena(
 
     A fork replays the episode, so it meets its parent's luck, and needs an opponent that repeats itself, as one that
     draws from `random` does. Word games download NLTK data when they are made, and a few games call a hosted model.
+    In the games of `BOARDS`, turns at the same board have the same state.
 
     Args:
         id: A registered id, such as "Sudoku-v0".
@@ -70,6 +80,12 @@ class _Game:
         if opening is None:
             raise RuntimeError("The game ended before the policy's first move. Is data.opponent making legal moves?")
         self.opening = opening
+
+    @property
+    def board(self) -> str | None:
+        game = _layers(self._env)[-1]
+        read = BOARDS.get(type(game).__name__.removesuffix("Env"))
+        return None if read is None else str(read(game))
 
     def play(self, move: str) -> Response:
         done, _ = self._env.step(move)

@@ -45,6 +45,7 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     Attributes:
         forced_tools: The reply must call one of these, if there are any.
         reply_schema: A reply that makes no call must be JSON that fits this.
+        state: From `metadata`. It is the turn's `Prompt.state`.
     """
 
     tools: list[dict[str, Any]] = []
@@ -55,6 +56,7 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     parallel_tool_calls: bool = True
     stop: list[str] = []
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    state: str | None = Field(None, max_length=512, validation_alias=AliasPath("metadata", "state"))
     stream: bool = False
     stream_usage: bool | None = Field(None, validation_alias=AliasPath("stream_options", "include_usage"))
     chat_template_kwargs: dict[str, Any] = {}

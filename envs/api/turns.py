@@ -94,7 +94,7 @@ def to_prompt(
         cause = ". The call format adds one for each tool" if prompt.stop else ""
         raise ApiError(400, f"{message}{cause}: {list(stop)!r:.200}.", param="stop")
     asked: dict[str, Any] = {"stop": stop, "max_tokens": request.max_tokens, "variables": request.variables}
-    return replace(prompt, follows=follows, from_client=True, **asked)
+    return replace(prompt, follows=follows, from_client=True, state=request.state, **asked)
 
 
 def to_completion(request: ChatRequest, format: Format | None, reply: Reply) -> Completion:

@@ -1,4 +1,4 @@
-"""SmolLM2-135M learns Coin Collector, of TextWorldExpress: it has twelve turns to find a coin in five rooms."""
+"""SmolLM2-135M learns Coin Collector, of TextWorldExpress: it has twelve turns to find a coin in four rooms."""
 
 from ml_collections import ConfigDict
 
@@ -9,9 +9,9 @@ from experiments.configs import base
 def get_config() -> ConfigDict:
     config = base.get_config()
     config.suite = textworld
-    config.data.update(id="coin", options={"numLocations": 5, "includeDoors": False}, split="test")
+    config.data.update(id="coin", options={"numLocations": 4, "includeDoors": False}, split="test")
     # With no history, all turns in one room share their tokens, which is what lets a CPU do this.
-    config.data.update(history=False, list_moves=False)
+    config.data.history = False
     config.steps = 16
     config.credit = "state_graph"
     config.sampling.update(max_turns=12, max_turn_tokens=6, max_context=256, deterministic=True)

@@ -73,10 +73,14 @@ def saved(workdir):
     return sorted(ocp.utils.checkpoint_steps(workdir / "checkpoints"))
 
 
-def first_moment(workdir, part="adam"):
-    path, checkpointer = workdir / "checkpoints/1/arrays", ocp.PyTreeCheckpointer()
+def stored_arrays(workdir, step):
+    path, checkpointer = workdir / f"checkpoints/{step}/arrays", ocp.PyTreeCheckpointer()
     on_host = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), checkpointer.metadata(path).item_metadata.tree)
-    return jax.tree.leaves(checkpointer.restore(path, restore_args=on_host)[part]["mu"])
+    return checkpointer.restore(path, restore_args=on_host)
+
+
+def first_moment(workdir, part="adam"):
+    return jax.tree.leaves(stored_arrays(workdir, 1)[part]["mu"])
 
 
 @pytest.mark.slow
@@ -233,3 +237,19 @@ def test_a_reward_model_trains_and_pays_on_two_hosts_as_on_one(start, tmp_path):
     episodes = load_episodes(tmp_path / "run")
     again = with_learned_rewards(load_scorers(tiny.settings(reward_models={"again": tmp_path / "one"})), episodes)
     assert [e.rewards["style"] for e in again] == pytest.approx([e.rewards["again"] for e in again], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_credits_memory_survives_a_kill_and_is_the_same_on_two_hosts(start, tmp_path):
+    config, alone = f"--config={HELPERS / 'remembering.py'}", {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
+    whole, killed, two = (tmp_path / name for name in ("whole", "killed", "two"))
+    ends(start("experiments.train", config, f"--workdir={whole}", env=alone), 0)
+    ends(start("experiments.train", config, f"--workdir={killed}", env={**alone, "KILL_AT": "4"}), -signal.SIGKILL)
+    assert saved(killed)[-1] in (2, 3)
+    ends(start("experiments.train", config, f"--workdir={killed}", env=alone), 0)
+    np.testing.assert_equal(stored_arrays(killed, 4), stored_arrays(whole, 4))
+
+    for steps in (2, 4):  # The second launch resumes.
+        ends(launch(start, two, config, f"--config.steps={steps}"), 0)
+    for part in ("params", "credit_memory"):
+        assert tiny.distance(stored_arrays(two, 4)[part], stored_arrays(whole, 4)[part]) < 1e-5, part

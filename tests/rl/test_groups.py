@@ -1,14 +1,18 @@
+import dataclasses
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 
 import rl
-from rl.credit import dr_grpo, token_discount
+from envs import Unavailable
+from rl.credit import dr_grpo, grpo_mr, token_discount
 from rl.groups import to_group
 from rl.run.alarms import Alarms
 from rl.run.metrics import pass_at_k, summarise
 from rl.stages.group_rewards import with_group_rewards
+from tests.helpers import tiny
 from tests.helpers.episodes import episode
 
 
@@ -100,3 +104,28 @@ def test_each_symptom_gets_its_warning(change, message):
     assert not list(Alarms("float32", [healthy] * 10).warnings())
     (warning,) = Alarms("float32", [healthy] * 5 + [{**healthy, **change}] * 5).warnings()
     assert message in warning
+
+
+class Measuring(tiny.Chatter):
+    def __init__(self, task, info):
+        super().__init__(task)
+        self.info = info
+
+    def step(self, reply, clip):
+        return dataclasses.replace(super().step(reply, clip), info=self.info(self.left))
+
+
+def test_a_steps_info_reaches_the_credit_and_changes_no_reward():
+    env = partial(Measuring, info=lambda left: {"left": np.int64(left)} if left else {})
+    episodes, plain = (tiny.policy().sample(one, tiny.TASKS[:1], 2, seed=0) for one in (env, tiny.Chatter))
+    assert [episode.paid() for episode in episodes] == [episode.paid() for episode in plain]
+    credit = grpo_mr().replace(turn=lambda group, advantage: group.turn_info["left"])
+    for played, found in zip(episodes, rl.advantages(episodes, credit), strict=True):
+        np.testing.assert_array_equal(found, 2 - played.policy_tokens("turn"))
+    assert "info" not in plain[0].to_json()["turns"][0]
+
+
+@pytest.mark.parametrize("value", ["far", None, np.nan])
+def test_info_that_is_no_number_stops_the_run(value):
+    with pytest.raises(Unavailable, match=r"Step\.info\['left'\] is"):
+        tiny.policy().sample(partial(Measuring, info=lambda _: {"left": value}), tiny.TASKS[:1], seed=0)

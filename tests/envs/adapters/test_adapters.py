@@ -17,8 +17,10 @@ import pytest
 
 from envs import Reply, Task
 from envs.adapters.games import GameEnv, Response
+from envs.adapters.gem import BOARDS as GEM_BOARDS
 from envs.adapters.gem import gem
 from envs.adapters.generators import Generators
+from envs.adapters.textarena import BOARDS as ARENA_BOARDS
 from envs.adapters.textarena import textarena
 from experiments.config import load_config, to_settings
 from models.scratch import scratch_tokenizer
@@ -88,6 +90,8 @@ def task_with_number(suite, form, number):
 
 class Dice:
     """Draws from both global generators, and lets other threads run between the draws."""
+
+    board = None
 
     def __init__(self, seed):
         random.seed(seed)
@@ -379,3 +383,57 @@ def test_a_game_that_pays_as_it_goes_is_won_when_it_is_solved():
     for row, column in np.argwhere(np.array(game.board) == 0):
         say(env, f"\\boxed{{{row + 1} {column + 1} {game.full_grid[row][column]}}}")
     assert env.score("done").metrics == {"finished": 1, "won": 1}
+
+
+def states(suite, replies):
+    episode = rollout(suite, suite.train[0], replies, max_turns=len(replies))
+    return [*(turn.state for turn in episode.turns), episode.last_state]
+
+
+@pytest.mark.parametrize(
+    ("make", "there", "back"),
+    [
+        (partial(gem, "game:TowerofHanoi-v0-easy"), "\\boxed{A B}", "\\boxed{B A}"),
+        (partial(textarena, "TowerOfHanoi-v0"), "[A B]", "[B A]"),
+        (partial(textarena, "LightsOut-v0"), "[0 0]", "[0 0]"),
+    ],
+)
+def test_a_board_that_comes_back_is_the_same_state_from_the_first_turn_to_past_the_last(make, there, back):
+    start, away, again, last = states(make(), [there, back, there])
+    assert start == again != away == last
+
+
+@each_package
+def test_a_game_whose_state_is_its_history_names_none(package):
+    make, form, _ = GUESSING[package]
+    suite = make()
+    episode = rollout(suite, task_with_number(suite, form, 10), [form % 1, form % 2], max_turns=2)
+    assert episode.turns[0].state != episode.turns[1].state and episode.last_state is None
+
+
+WAYS = "up", "down", "left", "right"
+DIGITS = [f"{row} {column} {digit}" for row in (1, 2) for column in range(1, 10) for digit in range(1, 10)]
+GEM_MOVES = {"TowerofHanoi": ["A B"], "Minesweeper": ["reveal 1 1"], "Sudoku": DIGITS}
+
+
+@pytest.mark.parametrize("name", sorted(GEM_BOARDS - {"WordSearch", "Crosswords"}))
+def test_each_of_gems_boards_changes_with_a_move(name):
+    suite = gem(f"game:{name}-v0-easy")
+    found = (states(suite, [f"\\boxed{{{move}}}"]) for move in GEM_MOVES.get(name, WAYS))
+    assert any(after not in (before, None) for before, after in found)
+
+
+ARENA_MOVES = {
+    **dict.fromkeys(("TicTacToe", "ConnectFour"), ("4",)),
+    **dict.fromkeys(("Minesweeper", "LightsOut"), ("1 1",)),
+    **{"TowerOfHanoi": ["A B"], "Othello": ["2, 3"], "Nim": ["0 1"], "PegJump": ["12 5"]},
+    **{"RushHour": [car + way for car in "XABCD" for way in "+-"], "Sudoku": DIGITS},
+}
+
+
+@pytest.mark.parametrize("name", [name.removeprefix("Game") for name in ARENA_BOARDS])
+def test_each_of_textarenas_boards_changes_with_a_move(name):
+    two = {"players": 2, "opponent": lambda seen: "[2, 2]" if name == "Othello" else "[1 1] [1]"}
+    suite = textarena(f"{name}-v0", **two if name in ("TicTacToe", "ConnectFour", "Othello", "Nim") else {})
+    found = (states(suite, [f"[{move}]"]) for move in ARENA_MOVES.get(name, WAYS))
+    assert any(after not in (before, None) for before, after in found)

@@ -454,3 +454,13 @@ def test_an_sdk_agent_with_its_defaults_uploads_no_trace_and_is_not_paid_for_a_f
         code = SDK_AGENT % (elsewhere.url, CALL)
         printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=120)
     assert (printed, elsewhere.seen) == ("raised {'ran': 0.0}\n", [])
+
+
+def test_an_agent_names_its_states_in_the_metadata_of_its_requests():
+    def agent(task, endpoint):
+        for turn, state in enumerate(["hall", "cellar", "hall", None, "attic"]):
+            asking(endpoint)(messages=[{"role": "user", "content": f"Turn {turn}"}], metadata={"state": state})
+
+    episode = scripted(agent, *"abcd")
+    assert [turn.state for turn in episode.turns[:3]] == ["hall", "cellar", "hall"]
+    assert (len(episode.turns[3].state), episode.end, episode.last_state) == (16, "turns", "attic")

@@ -1,0 +1,123 @@
+"""A credit's memory in a real run of the tiny model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rl
+from experiments import runs
+from experiments.compare import compare
+from experiments.viewer import view
+from rl.credit import Credit, check_credit, dr_grpo
+from rl.sketches import turn_sketches
+from sampling import Source
+from tests.helpers import tiny, whispers
+from tests.helpers.remembering import counted, no_episodes, running
+
+
+def first_advantages(episodes):
+    return [episode.annotations["advantage"]["values"][0] for episode in episodes]
+
+
+def test_a_step_is_credited_by_the_memory_of_the_steps_before_it():
+    trainer, state = tiny.started(tiny.settings(credit=running), tiny.policy())
+    state, metrics, first = trainer.step(state)
+    rewards = [episode.reward() for episode in first]
+    assert first_advantages(first) == pytest.approx(rewards)
+    assert (metrics["credit/total"], metrics["credit/count"]) == (pytest.approx(sum(rewards)), 8)
+
+    before = jax.device_get(state)
+    state, _, second = trainer.step(state)
+    assert first_advantages(second) == pytest.approx([e.reward() - np.mean(rewards) for e in second])
+    by_hand, _ = trainer.update(before, second, trainer.advantages(second, before))
+    assert by_hand.memory == state.memory and state.memory["count"] == 16
+    with pytest.raises(ValueError, match=r"advantages\(episodes, state\)"):
+        trainer.advantages(second)
+
+    shown = view(second, {"then": running.at(before.memory)}).html
+    assert shown == view(second, {"then": None}).html
+    assert "mine, before it has learned" in view(second, {"mine": running}).html
+
+
+def test_each_seat_has_a_memory_of_its_own():
+    settings = tiny.settings(credit=running, seats={"ann": "policy", "bob": "policy"})
+    trainer, state = tiny.started(settings, tiny.policy(), whispers.whispers())
+    state, metrics, _ = trainer.step(state)
+    assert metrics["seat/ann/credit/total"] < 100 < 800 <= metrics["seat/bob/credit/total"]
+    assert max(map(abs, first_advantages(trainer.step(state)[2]))) < 10
+
+
+@pytest.mark.slow
+def test_arms_with_and_without_a_memory_share_a_warm_up_and_their_runs_reopen(tmp_path):
+    config = tiny.config(warmup__steps=1, **tiny.ONE_LAYER)
+    compare(config, {"plain": "dr_grpo", "running": running, "fitted": "fitted"}, tmp_path, seeds=1)
+    assert rl.load_metrics(tmp_path / "seed-0/fitted")[-2]["credit/lag_0"] == 1
+    config.credit = running
+    assert runs.load(config, tmp_path / "seed-0/running")[1].memory["count"] == 16
+    assert runs.load(config, tmp_path / "seed-0/fitted")[1].memory["count"] == 0
+    config.credit = "dr_grpo"
+    assert runs.load(config, tmp_path / "seed-0/running")[1].memory is None
+
+
+def test_sketches_have_the_inner_products_of_the_gradients_before_the_head():
+    policy = tiny.policy()
+    episodes = policy.sample(tiny.Chatter, tiny.TASKS[:1], 2, seed=0)
+    sketches = turn_sketches(policy, episodes, size=4096)
+    model, weights, gradients = policy.body.model, policy.weights(), []
+    for episode in episodes:
+        (segment,) = episode.segments
+        hidden = np.asarray(jax.jit(tiny.plain_hidden, static_argnums=0)(model, weights, jnp.array(segment.tokens)))
+        table = np.asarray(weights[model.head_name])[: model.known] / 0.7
+        slope = table[segment.tokens[1:]] - jax.nn.softmax(hidden[:-1] @ table.T) @ table
+        for turn in range(len(episode.turns)):
+            own = ((segment.source == Source.POLICY) & (segment.turn == turn))[1:]
+            gradients.append((slope[own].T @ hidden[:-1][own]).ravel())
+    exact, found = np.array(gradients), np.concatenate([sketches[episode] for episode in episodes])
+    lengths = np.linalg.norm(exact, axis=1)
+    np.testing.assert_allclose((found @ found.T - exact @ exact.T) / np.outer(lengths, lengths), 0, atol=0.15)
+
+
+def with_update(update):
+    return dr_grpo().replace(init=no_episodes, update=update)
+
+
+def reads_invalid(memory, groups):
+    return memory | {"total": jnp.nansum(groups.outcome_rewards["format"])}
+
+
+def divides_by_the_count(memory, groups):
+    return counted(memory, groups) | {"total": counted(memory, groups)["total"] / groups.valid.sum()}
+
+
+def branches(memory, groups):
+    return counted(memory, groups) if groups.valid.any() else memory
+
+
+def fails_later(group):
+    return dr_grpo().trajectory(group) * jnp.sqrt(1.0 - group.memory["count"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("credit", "finding"),
+    [
+        (with_update(reads_invalid), "leak: an invalid episode changes the memory"),
+        (with_update(divides_by_the_count), "NaN: update .* no valid episode"),
+        (with_update(branches), "jit: update fails"),
+        (with_update(lambda memory, groups: memory | {"total": np.random.rand()}), "chance: two calls of update"),
+        (with_update(lambda memory, groups: memory | {"count": 0.5}), r"expected the types and shapes .*int32\[\]"),
+        (with_update(counted).replace(trajectory=fails_later), "NaN: it returns NaN"),
+        (running.replace(metrics=lambda memory: {"all": np.ones(2)}), "metrics: it returns"),
+    ],
+)
+def test_check_credit_finds_the_faults_of_a_memory(credit, finding):
+    with pytest.raises(ValueError, match=finding):
+        check_credit(credit)
+
+
+def test_half_a_memory_is_refused():
+    with pytest.raises(ValueError, match=r"needs both Credit\.init and Credit\.update"):
+        Credit(dr_grpo().trajectory, update=counted)
+    with pytest.raises(ValueError, match="expected the types and shapes"):
+        running.at({"total": 0.0})
