@@ -27,7 +27,7 @@ EXTRAS["test"] = [
     *(need for extra in sorted(EXTRAS.keys() - {"gcs", "wandb", "tpu", "cuda"}) for need in EXTRAS[extra]),
     *("openai-agents", "pytest", "pytest-xdist", "hypothesis", "psutil", "pyyaml", "setuptools", "ruff", "mypy"),
 ]
-EXTRAS["test-slow"] = [*EXTRAS["test"], "nbclient", "nbformat", "ipykernel", "transformers[serving]"]
+EXTRAS["test-slow"] = [*EXTRAS["test"], "playwright", "nbclient", "nbformat", "ipykernel", "transformers[serving]"]
 
 setup(
     name="turncredit",

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +19,9 @@ from ml_collections import ConfigDict
 from envs.masking import masked_error
 from envs.protocol import CannotFork, Unavailable
 from envs.runtime.user_code import printable, users_line
-from experiments.config import load_config
+from experiments.config import load_config, overridden
+from experiments.resuming.checks import config_of_results
+from experiments.resuming.rebuilt_config import rebuilt_config
 from rl.run.faults import may_heal
 from rl.run.workdir import is_remote, locate
 
@@ -28,9 +30,15 @@ RETRY_VARIABLE = "TURNCREDIT_RETRY_STATUS"
 
 
 def parse(
-    parser: argparse.ArgumentParser, argv: Sequence[str] | None = None, default: str = "almanac"
+    parser: argparse.ArgumentParser,
+    argv: Sequence[str] | None = None,
+    default: str = "almanac",
+    needs: Collection[str] = (),
 ) -> tuple[argparse.Namespace, ConfigDict]:
-    """A command's own flags, and the config that `--config` and `--config.KEY=VALUE` give."""
+    """A command's own flags, and the config that `--config` and `--config.KEY=VALUE` give.
+
+    With no `--config`, a command that says what it `needs` of a config takes that of the run in its `--workdir`.
+    """
     parser.allow_abbrev = False
     parser.add_argument(
         "--config", default=default, metavar="NAME_OR_FILE[:VARIANT]", help="change its keys with --config.KEY=VALUE"
@@ -40,7 +48,22 @@ def parse(
     for key in keys:
         parser.add_argument(key, dest=key, nargs="?", const="True", help=argparse.SUPPRESS)
     flags = parser.parse_args(words)
-    return flags, load_config(flags.config, [(key.removeprefix("--config."), getattr(flags, key)) for key in keys])
+    overrides = [(key.removeprefix("--config."), getattr(flags, key)) for key in keys]
+    is_named = any(word.partition("=")[0] == "--config" for word in words)
+    if needs and not is_named and flags.workdir and config_of_results(locate(flags.workdir)):
+        return flags, overridden(rebuilt_config(flags.workdir, needs), overrides)
+    return flags, load_config(flags.config, overrides)
+
+
+def add_step_flag(parser: argparse.ArgumentParser, choices: str = "a step's number, or 'best'") -> None:
+    """The flag of a command that reads a checkpoint."""
+    parser.add_argument("--step", type=lambda text: text.strip().lower(), help=f"{choices}; by default, the newest")
+
+
+def default_workdir(config: str) -> Path:
+    """The folder for a config's name or file. Each of its variants has its own."""
+    source, *variant = config.split(":", 1)
+    return Path("runs", "-".join([Path(source).stem, *variant]).replace("/", "_"))
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,13 +4,15 @@ In the first table, "by seed" is each seed's last score, and "over ARM" the mean
 half of its paired 95% interval. "seeds at" counts those whose last score reaches the target. "episodes needed" is the
 median number sampled before an evaluation first reached it, and "ratio" the geometric mean of that number over the
 first arm's, which is given only if every seed of both reached it. Episodes and "tokens" include forks. arms.csv holds
-that table, and runs.csv every curve. The band of a plot runs from the lowest seed to the highest.
+that table, and runs.csv every curve. figure.pdf has the score, with 95% t intervals. curves.pdf has every metric, with
+bands from the lowest seed to the highest.
 """
 
 import argparse
 import functools
 import json
 import os
+import re
 from collections.abc import Collection, Mapping
 
 from etils import epath
@@ -18,13 +20,15 @@ from ml_collections import ConfigDict
 
 from experiments import cli
 from experiments.comparison import paired, summary, trials
-from experiments.comparison.arms import read_arms
+from experiments.comparison.arms import items, read_arms
+from experiments.comparison.figure import AXES, score_figure
 from experiments.comparison.trials import Arm, folder_of, keys_of
 from experiments.config import changed, to_settings
 from experiments.resuming.checks import config_of_results
 from rl.run.migration import kept_defaults, migrated_result
 from rl.run.workdir import FORMAT, check_format, locate, replace, set_aside
 from rl.settings import AUTO
+from rl.start import load_suite
 
 __all__ = ["compare", "redraw"]
 
@@ -37,13 +41,15 @@ def compare(
     *,
     score: str | None = None,
     target: float = paired.TARGET,
+    against: str = "steps",
+    names: Mapping[str, str] | None = None,
 ) -> str:
     """Trains each arm with `seeds` seeds from `config.seed` on, in `workdir/seed-N/LABEL`. Returns `redraw`'s table.
 
     An arm is a credit, or the keys in which it differs, as in `{"credit": "tree_mt_grpo", "forks.tree": 2}`. Finished
     runs are skipped. What earlier calls found for other arms and seeds stays in the table.
 
-    The arms of a seed start from one warm-up if they change only `credit`, `annotate`, `stages`, `steps`,
+    The arms of a seed start from one warm-up if they change only `credit`, `curriculum`, `annotate`, `stages`, `steps`,
     `snapshot_every`, `forks.*`, `batch.*`, `group_rewards.*`, `loss.*` other than `kl` and `kind`, `critic.*` other
     than `level` and `transform`, or the optimiser's `learning_rate`, `ramp_steps`, `schedule`, `updates` and
     `minibatches`. Any other arm runs its own, as does one that changes `batch.tasks` under `sampling.staleness`.
@@ -52,6 +58,7 @@ def compare(
         raise ValueError(f"arms={arms!r} is not valid: expected a mapping from labels to credits.")
     if not isinstance(seeds, int) or not 1 <= seeds <= 1000:
         raise ValueError(f"seeds={seeds!r} is not valid: expected 1 to 1,000.")
+    _check_axis(against)
     root = locate(workdir)
     before = {(run["label"], run["seed"]): run for run in _stored(root)}
     own_keys = {label: run.get("keys", ()) for (label, _), run in before.items()}
@@ -74,8 +81,10 @@ def compare(
             del results[label, seed]
     for trial in plan.values():
         trials.check(trial)
+    if settings.eval.columns:
+        load_suite(settings)  # It checks the columns, which finished runs would not.
 
-    warmup = {"steps": 0, "credit": "mt_grpo", "batch.group": max(settings.batch.group, 2)}
+    warmup = {"steps": 0, "credit": "mt_grpo", "curriculum": None, "batch.group": max(settings.batch.group, 2)}
     warmups = {seed: trials.plan(config, "warmup", warmup, seed, root) for seed in {seed for _, seed in plan}}
     for (_, seed), trial in plan.items():
         if not trial.is_finished():
@@ -86,7 +95,7 @@ def compare(
         set_aside(root, "results", {"results.json": (root / "results.json").read_bytes()})
     lines = ",\n".join(json.dumps(run, separators=(",", ":")) for run in results.values())
     replace(root / "results.json", f'{{"format": {FORMAT}, "runs": [\n{lines}\n]}}\n'.encode())
-    return redraw(root, score=score, target=target)
+    return redraw(root, score=score, target=target, against=against, names=names)
 
 
 def _as_stored(config: ConfigDict, root: epath.Path, own_keys: Mapping[str, Collection[str]]) -> ConfigDict:
@@ -115,22 +124,50 @@ def _stored(root: epath.Path) -> list[summary.Run]:
         raise ValueError(f"{path} is not the results of a comparison: {error!r}.") from None
 
 
-def redraw(workdir: str | os.PathLike, *, score: str | None = None, target: float = paired.TARGET) -> str:
+def _check_axis(against: str) -> None:
+    if against not in AXES:
+        raise ValueError(f"against={against!r} is not known: expected one of {', '.join(AXES)}.")
+
+
+def _named(arms: summary.Arms, names: Mapping[str, str]) -> summary.Arms:
+    """The arms by the names that they are shown under. One that would have another's keeps its label."""
+    if unknown := sorted(names.keys() - arms.keys()):
+        raise ValueError(f"A name is given for {unknown[0]!r}, but the arms are {', '.join(arms)}.")
+    own = {label: name for label, arm in arms.items() if (name := arm[0].get("name", label)) not in arms}
+    named = {names.get(label) or own.get(label, label): arm for label, arm in arms.items()}
+    if len(named) < len(arms):
+        raise ValueError(f"The names {list(names.values())} would make two arms alike.")
+    return named
+
+
+def redraw(
+    workdir: str | os.PathLike,
+    *,
+    score: str | None = None,
+    target: float = paired.TARGET,
+    against: str = "steps",
+    names: Mapping[str, str] | None = None,
+) -> str:
     """Writes a comparison's tables and plots from its `results.json` alone, and returns the Markdown.
 
     Args:
         score: The held-out metric on which arms are compared seed by seed. By default it is that of `eval.metric`.
         target: The score at which a seed counts as solved.
+        against: What the figure draws the score against: "steps", "episodes", "tokens" or "time".
+        names: By label, what the tables and plots call an arm. The CSV files keep the labels.
     """
+    _check_axis(against)
     path = locate(workdir) / "results.json"
     if not path.exists():
         raise ValueError(f"{workdir} is not a finished comparison: it has no results.json.")
     stored = _stored(path.parent)
-    arms = summary.by_label(stored)
+    labelled = summary.by_label(stored)
+    arms = _named(labelled, names or {})
     keys = list(dict.fromkeys(key for run in stored for key in run["curves"]))
     if not keys:
         raise ValueError(f"{path} holds no results.")
-    table, figure = summary.table(arms, keys), summary.plot(arms, [key for key in keys if "rewards/" not in key])
+    table = summary.table(arms, keys)
+    figure = summary.plot(arms, [key for key in keys if not re.search("rewards/|/by/", key)])
     files = {
         "runs.csv": paired.runs_csv(stored, keys),
         "curves.png": summary.png(figure),
@@ -138,7 +175,9 @@ def redraw(workdir: str | os.PathLike, *, score: str | None = None, target: floa
     }
     if key := paired.choose_score(stored, keys, score):
         table = f"{paired.table(arms, key, target)}\n{table}"
-        files["arms.csv"] = paired.arms_csv(arms, key, target)
+        files["arms.csv"] = paired.arms_csv(labelled, key, target)
+        chosen = score_figure(arms, key, against)
+        files |= {"figure.png": summary.png(chosen, dpi=200), "figure.pdf": summary.pdf(chosen)}
     for name, data in (files | {"results.md": table.encode()}).items():
         replace(path.with_name(name), data)
     return table
@@ -150,7 +189,8 @@ def main() -> None:
     parser.add_argument(
         "--credits",
         default="grpo_or,grpo_mr,mt_grpo",
-        help="presets, or 'config' for the config's own; each may add :KEY=VALUE, as in tree_mt_grpo:forks.tree=2",
+        help="presets such as mt_grpo(alpha=0.5), MODULE.NAME for one of yours, or 'config' for the config's own; "
+        "each may add :KEY=VALUE, as in tree_mt_grpo:forks.tree=2",
     )
     parser.add_argument(
         "--sweep",
@@ -161,12 +201,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="how many, from config.seed on")
     parser.add_argument("--score", help="the held-out metric or reward to compare by seed; by default, eval.metric")
     parser.add_argument("--target", type=float, default=paired.TARGET, help="the score at which a seed is solved")
+    parser.add_argument("--against", choices=AXES, default="steps", help="the horizontal axis of figure.pdf")
+    parser.add_argument("--names", default="", metavar="NAME,NAME", help="what to call the arms, in their order")
     parser.add_argument("--redraw", action="store_true", help="only draw the table and curves, from results.json")
     flags, config = cli.parse(parser)
     credits = "config" if flags.sweep and flags.credits is parser.get_default("credits") else flags.credits
     arms = read_arms(config, credits, flags.sweep or ())
     draw = redraw if flags.redraw else functools.partial(compare, config, arms, seeds=flags.seeds)
-    print(draw(flags.workdir, score=flags.score, target=flags.target))
+    labels = list(summary.by_label(_stored(locate(flags.workdir))) if flags.redraw else arms)
+    if flags.names and len(items(flags.names)) != len(labels):
+        raise ValueError(f"--names={flags.names} must have one name for each arm: {', '.join(labels)}.")
+    names = dict(zip(labels, items(flags.names), strict=False))
+    print(draw(flags.workdir, score=flags.score, target=flags.target, against=flags.against, names=names))
     print(f"Wrote the tables and plots in {locate(flags.workdir)}")
 
 

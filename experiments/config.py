@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+import importlib
 import inspect
 import os
 import pkgutil
@@ -19,9 +20,12 @@ from ml_collections import ConfigDict
 
 from envs.runtime.user_code import summary
 from experiments import configs
+from rl.credit.calls import read_call
 from rl.settings import Settings
 
 __all__ = ["load_config"]
+
+SHIPPED = [module.name for module in pkgutil.iter_modules(configs.__path__)]
 
 
 class _Fixed(ConfigDict):
@@ -63,15 +67,14 @@ def load_config(name: str, overrides: Iterable[tuple[str, str]] = ()) -> ConfigD
         overrides: Dotted keys with their values as a command line has them, such as `("loss.kl", "0.01")`.
     """
     source, *variant = name.split(":", 1)
-    known = [module.name for module in pkgutil.iter_modules(configs.__path__)]
-    if source in known:
+    if source in SHIPPED:
         path, module = Path(configs.__file__).with_name(f"{source}.py"), f"{configs.__name__}.{source}"
     elif (path := Path(source).expanduser()).is_file():
         module = path.stem
         if (folder := str(path.resolve().parent)) not in sys.path:
             sys.path.insert(0, folder)  # As for a script. Its functions may import later, so the folder stays.
     else:
-        raise ValueError(f"--config={source} is neither a file nor one of {', '.join(known)}.")
+        raise ValueError(f"--config={source} is neither a file nor one of {', '.join(SHIPPED)}.")
     # config_flags would name every file's module alike, and a stored config knows a function by its module.
     try:
         config = runpy.run_path(str(path), run_name=module)["get_config"](*variant)
@@ -81,6 +84,11 @@ def load_config(name: str, overrides: Iterable[tuple[str, str]] = ()) -> ConfigD
         raise ValueError(f"{where}: {summary(error)}") from None
     if not isinstance(config, ConfigDict):
         raise ValueError(f"{path}: get_config() returned {type(config).__name__}; expected a ConfigDict.")
+    return overridden(config, overrides)
+
+
+def overridden(config: ConfigDict, overrides: Iterable[tuple[str, str]]) -> ConfigDict:
+    """A config with the values of some flags."""
     for key, text in overrides:  # In place, so that a `FieldReference` passes the new value on.
         _set(config, key, parse_value(config, key, text))
     return _section(config.to_dict(), Settings())
@@ -98,12 +106,28 @@ def parse_value(config: ConfigDict, key: str, text: str) -> Any:
     """A flag's value. It stays text for a key that holds text, as in `data.path=2024`, and is otherwise a literal."""
     if text.lower() == "none" and _get(default_config(), key) is None:
         return None
+    if key in ("credit", "curriculum"):
+        return _named(key, text)
     if isinstance(_get(config, key), str) or key.rpartition(".")[2] in ("path", "init", "revision", "metric"):
         return text
     try:
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
     except (ValueError, SyntaxError):
         return text
+
+
+def _named(key: str, text: str) -> Any:
+    """A preset stays text. MODULE.NAME gives what the user's module has under that name, or with arguments returns."""
+    call = read_call(text, key)
+    module, _, name = call.name.rpartition(".")
+    if not module:
+        return text.strip()
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        hint = "The module must be in this folder, beside the config, or installed."
+        raise ValueError(f"{key}={text} cannot be loaded: {summary(error)}. {hint}") from None
+    return found if call.args is None else call.apply(found, key)
 
 
 def _get(config: ConfigDict, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""Writes a run's newest checkpoint as a Hugging Face folder, with LoRA merged."""
+"""Writes a checkpoint of a run as a Hugging Face folder, with LoRA merged."""
 
 import argparse
 import dataclasses
@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--workdir", required=True)
     parser.add_argument("--out", required=True, type=Path, help="a new or empty folder")
     parser.add_argument("--seat", help="in a run with seats, export the weights that play this one")
+    cli.add_step_flag(parser)
     flags = parser.parse_args()
     if flags.out.exists() and any(flags.out.iterdir()):
         raise ValueError(f"--out={flags.out} is not empty.")
@@ -30,7 +31,7 @@ def main() -> None:
     settings = Settings(model=base.pinned(Model(**stored["model"]), workdir))
     files = open_model(settings.model)
     body = make_body(settings, files.config, len(files.tokenizer), jax.devices("cpu")[:1])
-    step, weights = trained_weights(flags.workdir, files, body, flags.seat)
+    step, weights = trained_weights(flags.workdir, files, body, flags.seat, flags.step)
     template, limits = Template(**stored["template"]), Sampling(**stored["sampling"])
     chat = Chat(files.tokenizer, files.end_ids, template)
     decoding = generation.generation_config(workdir, chat, limits, body.model.architecture.vocabulary)

@@ -1,11 +1,11 @@
-"""Draws a run's curves, episodes and config as one page, report.html, which needs no script or other file."""
+"""Draws a run's curves, episodes and config as report.html, which needs no script. It links to further episodes."""
 
 import argparse
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,19 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from experiments import cli
+from experiments.outputs import later_evaluations
+from experiments.outputs.episode_pages import SPLITS, Batch, stored_batches, write_pages
+from experiments.outputs.stored_kinds import metrics_by_kind
 from experiments.resuming import history
+from experiments.resuming.stored_config import credit_name
 from experiments.viewer import render, view
 from rl.groups import by_group
+from rl.kinds import check_columns
+from rl.run.best import best_step
+from rl.run.checkpoints import saved_steps
 from rl.run.metrics import REPLACED, TRUE, kind, measure_of
-from rl.run.workdir import episode_files, load_config, load_episodes, load_metrics, locate, replace
+from rl.run.workdir import episode_files, load_config, load_episodes, locate, replace
+from rl.settings import Eval
 from sampling.episode import Episode
 
 __all__ = ["write_report"]
@@ -37,6 +45,7 @@ HEALTH = {
     "kl": "from the reference policy",
     "policy_tokens": "per episode",
     "learning_rate": "after the ramp and the schedule",
+    "curriculum/tasks": "how many tasks its draws are spread over, in effect",
     "lag/mean": "updates between sampling a token and training on it",
     "critic/loss": "half the squared error of the values",
     "critic/explained_variance": "1 is a perfect critic, and 0 a constant one",
@@ -54,27 +63,63 @@ NOT_SCORES = {*HEALTH, *HACKING, "tasks", "turns", "logp_rewarded"}
 PHASES = ("compile", "prefill", "decode", "tools", "reward_models", "update")
 
 
-def write_report(workdir: str | os.PathLike) -> epath.Path:
-    """Writes `report.html` in a workdir, from whatever the run has stored so far, and returns its path."""
-    path, config, rows = locate(workdir), load_config(workdir), load_metrics(workdir)
+def write_report(workdir: str | os.PathLike, *, by: Sequence[str] = (), steps: Collection[int] = ()) -> epath.Path:
+    """Writes `report.html` in a workdir, from whatever the run has stored so far, and returns its path.
+
+    Args:
+        by: Columns of `Task.info` by which to give held-out scores, besides those of the run's `eval.by`.
+        steps: Steps whose episodes get a page, besides those that fit a budget.
+    """
+    path, config = locate(workdir), load_config(workdir)
+    later = later_evaluations.comparable(path)
+    columns = [*Eval(by=config.get("eval", {}).get("by", ())).columns, *by]
+    rows = metrics_by_kind(path, columns)
     evaluations = [row for row in rows if kind(row) == "eval"]
+    later_rows = [row for folder in later for row in metrics_by_kind(folder, columns)]
+    batches = {split: stored_batches([path, *later], split) for split in SPLITS}
+    _check_asked([batch for own in batches.values() for batch in own], by, steps)
     page = render(
         "report.html.jinja",
         name=path.name,
         config={key: json.dumps(value, ensure_ascii=False) for key, value in flatten_dict(config, sep=".").items()},
         model=config["model"]["name"],
-        credit=config["credit"] if isinstance(config["credit"], str) else "custom",
+        credit=credit_name(config["credit"]),
         step=max((row["step"] for row in rows), default=0),
         steps=config["steps"],
         ends=evaluations[:1] + evaluations[1:][-1:],
         scores=_table_rows(evaluations),
+        kinds=_kinds_table(evaluations),
+        best=best_step(rows, saved_steps(path)),
         code=[version for version in history.CODE.read(path) if version["changed"]],
-        rates=history.RATES.read(path),
-        sections={title: found for title, panels in _sections(rows).items() if (found := list(filter(None, panels)))},
+        rates=history.CHANGES.read(path),
+        sections={
+            title: found for title, own in _sections(rows, later_rows).items() if (found := list(filter(None, own)))
+        },
+        batches={SPLITS[split]: (own, write_pages(path, own, steps)) for split, own in batches.items() if own},
         views=list(_views(path, config["credit"])),
     )
     replace(path / "report.html", page.encode())
     return path / "report.html"
+
+
+def _check_asked(batches: Sequence[Batch], by: Sequence[str], steps: Collection[int]) -> None:
+    stored = sorted({batch.step for batch in batches})
+    if missing := sorted(set(steps) - set(stored)):
+        raise ValueError(f"Step {missing[0]} has no stored episodes. The last steps that have some are {stored[-20:]}.")
+    for batch in [batch for batch in batches if batch.split != "train"][:1] if by else ():
+        check_columns([episode.task for episode in load_episodes(batch.source, batch.step, batch.split)], by, "--by")
+
+
+def _kinds(rows: Rows) -> dict[str, list[str]]:
+    """The kinds that some evaluations give scores for, by column."""
+    found = {match.groups() for row in rows for key in row if (match := re.fullmatch(r"\w+/by/(.+?)/(.+?)/tasks", key))}
+    return {column: sorted(own for other, own in found if other == column) for column, _ in sorted(found)}
+
+
+def _kinds_table(evaluations: Rows) -> list[tuple[str, str]]:
+    """A label for each kind of task, and how its keys begin after the split."""
+    kinds = _kinds(evaluations[-1:])
+    return [(f"{column} is {own}", f"by/{column}/{own}/") for column in kinds for own in kinds[column]]
 
 
 def scores(rows: Rows) -> list[str]:
@@ -95,12 +140,21 @@ def _table_rows(evaluations: Rows) -> list[str]:
     return [*(suite + name for suite in ("", *suites) for name in scores(evaluations)), *left_out]
 
 
-def _sections(rows: Rows) -> dict[str, list[dict[str, Any] | None]]:
+def _sections(own_rows: Rows, later: Rows) -> dict[str, list[dict[str, Any] | None]]:
+    """The keys of `later` evaluations get a prefix, since they may have had other sizes than the run's own."""
+    rows = [*own_rows, *({"step": row["step"]} | {f"later/{key}": row[key] for key in row} for row in later)]
+    names = scores([*own_rows, *later]) or ["reward"]
+
     def family(prefix: str) -> dict[str, str]:
         return {key.removeprefix(prefix): key for row in rows for key in row if key.startswith(prefix)}
 
     def everywhere(name: str) -> dict[str, str]:
-        return {"training": name, "held out, greedy": f"eval/{name}", "held out, sampled": f"eval_sampled/{name}"}
+        keys = {label: name if split == "train" else f"{split}/{name}" for split, label in SPLITS.items()}
+        return keys | {f"{label}, by evaluate": f"later/{key}" for label, key in list(keys.items())[1:]}
+
+    def by_kind(column: str, kinds: Sequence[str]) -> Iterator[dict[str, Any] | None]:
+        for label, key in list(everywhere(f"by/{column}").items())[1:]:
+            yield _panel(rows, f"{names[0]} by {column}", label, {own: f"{key}/{own}/{names[0]}" for own in kinds})
 
     def against_truth(name: str) -> dict[str, str]:
         return {name: f"rewards/{name}", "true reward": TRUE + name, "the reward that it replaced": REPLACED + name}
@@ -108,20 +162,22 @@ def _sections(rows: Rows) -> dict[str, list[dict[str, Any] | None]]:
     def by_seat(name: str) -> dict[str, str]:
         return {seat: f"seat/{seat}/{name}" for seat in seats}
 
+    rewards = sorted(family("rewards/") | family("eval/rewards/") | family("eval_sampled/rewards/"))
+    remembered = {name: key for name, key in family("credit/").items() if any(row.get(key) for row in rows)}
     seats = dict.fromkeys(name.partition("/")[0] for name in family("seat/"))
     ends = {name: key for name, key in family("end/").items() if any(row.get(key) for row in rows)}
     return {
-        "Learning": [
-            *(_panel(rows, name, "", everywhere(name)) for name in scores(rows) or ["reward"]),
-            _panel(rows, "rewards by name", "", family("rewards/")),
-        ],
-        "By seat": [_panel(rows, name, "", by_seat(name)) for name in (*(scores(rows) or ["reward"]), "entropy")],
+        "Learning": [_panel(rows, name, "", everywhere(name)) for name in names],
+        "By reward": [_panel(rows, name, "", everywhere(f"rewards/{name}")) for name in rewards],
+        "By kind of task": [panel for item in _kinds([*own_rows, *later]).items() for panel in by_kind(*item)],
+        "By seat": [_panel(rows, name, "", by_seat(name)) for name in (*names, "entropy")],
         "Signs of reward hacking": [
             *(_panel(rows, name, "exploited if it alone rises", against_truth(name)) for name in family(TRUE)),
             *(_panel(rows, name, note, {name: name}, top=1) for name, note in HACKING.items()),
         ],
         "Health and speed": [
             *(_panel(rows, name, note, {name: name}) for name, note in HEALTH.items()),
+            _panel(rows, "the credit's memory", "what its `metrics` gives", remembered),
             _panel(rows, "end reasons", "share of episodes", ends, top=1),
             _panel(rows, "time by phase", "seconds a step", {phase: f"time/{phase}" for phase in PHASES}),
             _panel(rows, "warm-up loss", "by supervised step", {"warm-up loss": "warmup/loss"}, along="warmup/step"),
@@ -181,8 +237,11 @@ def _telling(episodes: Iterable[Episode]) -> set[Episode]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.report", description=__doc__)
     parser.add_argument("--workdir", required=True, help="a run's folder or gs:// URL; the run may still be going")
+    parser.add_argument("--by", default="", metavar="COLUMN,COLUMN", help="give held-out scores by these of task.info")
+    parser.add_argument("--step", type=int, action="append", default=[], help="give this step's episodes a page")
+    flags = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")  # The run may hold the accelerators.
-    print(write_report(parser.parse_args().workdir))
+    print(write_report(flags.workdir, by=Eval(by=flags.by).columns, steps=flags.step))
 
 
 if __name__ == "__main__":

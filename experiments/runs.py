@@ -54,12 +54,12 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, hashes: Hashes) -
         hosts.on_first(lambda: stack.enter_context(writer.held()))
         stack.enter_context(running(settings))
         hosts.on_first(lambda: checks.check_whole(writer.path))
-        stored = hosts.on_first(lambda: checks.check_config(writer.path, settings, any_rate=True))
+        stored = hosts.on_first(lambda: checks.check_config(writer.path, settings, going_on=True))
         warn_of_kept_defaults(writer.path, settings, stored)
         today = hosts.on_first(lambda: datetime.date.today().isoformat())
         settings = settled(settings, {"template": {"date": today}} | stored)
         described = to_json(settings, stored)  # Before any of its callables has run, as on resume.
-        rates = checks.rate_changes(stored, settings)
+        rates, evaluating = checks.rate_changes(stored, settings), checks.eval_changes(stored, settings)
         resuming = hosts.on_first(lambda: bool(checkpoints.saved_steps(writer.path)))
         signals: list[int] = []
         trainer, state = start(
@@ -78,7 +78,7 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, hashes: Hashes) -
         def begin(resumed: int | None) -> None:
             if resumed is not None:
                 checks.check_steps_left(writer.path, rates, resumed, settings.steps)
-                history.record_rates(writer.path, rates, resumed)
+                history.record_changes(writer.path, rates | evaluating, resumed)
             history.record_code(writer.path, hashes, resumed)
             writer.begin(described)
             base.pin(writer.path, pretrained)
@@ -94,7 +94,7 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, hashes: Hashes) -
 
         progress = Progress(settings, writer.path) if jax.process_index() == 0 else None
         if progress:
-            stack.callback(_report, writer.path)
+            stack.callback(report, writer.path)
         try:
             with catching(signals):
                 state = loop.run(trainer, state, writer, watch, begin)
@@ -110,8 +110,14 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, hashes: Hashes) -
     return trainer, state
 
 
-def load(config: ConfigDict, workdir: str | os.PathLike | None = None) -> tuple[Trainer, State]:
-    """A config's trainer, with the newest state of a workdir or else the untrained model. Nothing is written."""
+def load(
+    config: ConfigDict, workdir: str | os.PathLike | None = None, step: int | str | None = None
+) -> tuple[Trainer, State]:
+    """A config's trainer, with a state of a workdir or else the untrained model. Nothing is written.
+
+    `step` is that of a checkpoint, or "best". By default it is the newest.
+    """
+    _check_step(workdir, step)
     settings = to_settings(config)
     use_compilation_cache()
     if workdir is None:
@@ -119,29 +125,44 @@ def load(config: ConfigDict, workdir: str | os.PathLike | None = None) -> tuple[
     stored = load_config(workdir)
     settings, changes = settled(settings, stored), differences(stored, settings)
     checks.check_arrays(locate(workdir), changes, settings.model)
-    if changes:
-        logging.getLogger(__name__).warning("%s was trained with another config: %s.", workdir, contrast(changes))
+    if notable := {key: values for key, values in changes.items() if not key.startswith("eval.")}:
+        logging.getLogger(__name__).warning("%s was trained with another config: %s.", workdir, contrast(notable))
     trainer, state = start(_pinned(settings, locate(workdir)), resuming=True)
     base.check(locate(workdir), _pretrained(state.policy, Model(**stored["model"])))
     to_go_on = not changes.keys() & {"optimizer.transform", "critic.transform", "sampling.staleness"}
     to_go_on = to_go_on and not (settings.sampling.staleness and "batch.tasks" in changes)
-    like = state.replace(memory=None) if "credit" in changes else state  # Another credit starts its own memory.
-    found = checkpoints.restore(locate(workdir), like, Model(**stored["model"]).stores_base, to_go_on)
-    return trainer, found.replace(memory=state.memory) if "credit" in changes else found
+    # Another credit or curriculum starts a memory of its own, as does a curriculum over other tasks.
+    anew = {"memory": state.memory} if "credit" in changes else {}
+    if any(key.partition(".")[0] in ("curriculum", "suite", "data") for key in changes):
+        anew["curriculum"] = state.curriculum
+    like = state.replace(**dict.fromkeys(anew))
+    found = checkpoints.restore(locate(workdir), like, Model(**stored["model"]).stores_base, to_go_on, step)
+    return trainer, found.replace(**anew)
 
 
-def load_weights(config: ConfigDict, workdir: str | os.PathLike | None = None, seat: str | None = None) -> Policy:
+def load_weights(
+    config: ConfigDict, workdir: str | os.PathLike | None = None, seat: str | None = None, step: int | str | None = None
+) -> Policy:
     """The policy of `load`, or that of one of its seats, with no suite and no optimiser."""
+    _check_step(workdir, step)
     if seat and workdir is None:
         raise ValueError(f"--seat={seat} needs the --workdir of a run with seats.")
     settings = to_settings(config)
     use_compilation_cache()
     settings = settled(settings, {} if workdir is None else load_config(workdir))
-    init = settings.model.init if workdir is None else os.fspath(workdir)
-    model = dataclasses.replace(settings.model, init=init, lora_rank=0)
+    init, step = (settings.model.init, settings.model.init_step) if workdir is None else (os.fspath(workdir), step)
+    model = dataclasses.replace(settings.model, init=init, init_step=step, lora_rank=0)
     model = base.pinned(model, locate(init)) if init else model
     policy = load_policy(dataclasses.replace(settings, model=model))
     return with_weights_of(policy, model, seat) if init else policy
+
+
+def _check_step(workdir: str | os.PathLike | None, step: int | str | None) -> None:
+    """Refuses a step that is not there, before a model is loaded for it."""
+    if step is not None and workdir is None:
+        raise ValueError(f"--step={step} needs the --workdir whose step it is.")
+    if step is not None and workdir is not None:
+        checkpoints.chosen_step(locate(workdir), step)
 
 
 def _pinned(settings: Settings, workdir: epath.Path) -> Settings:
@@ -152,10 +173,10 @@ def _pretrained(policy: Policy, model: Model) -> dict[str, Any]:
     return base.describe(policy.files, None if model.stores_base else policy.base)
 
 
-def _report(workdir: epath.Path) -> None:
-    """Whatever stopped the run may stop its report too, and must remain the error that is raised."""
+def report(workdir: epath.Path, by: Sequence[str] = ()) -> None:
+    """Only warns if it fails: whatever stopped a run may stop its report too, and must remain the error."""
     try:
-        print(f"Report: {write_report(workdir)}", flush=True)
+        print(f"Report: {write_report(workdir, by=by)}", flush=True)
     except Exception as error:
         logging.getLogger(__name__).warning("The report was not written: %s", explain(error))
 

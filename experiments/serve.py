@@ -1,4 +1,4 @@
-"""Serves a model, or a run's newest checkpoint, at /v1/chat/completions on loopback, or chats with it here."""
+"""Serves a model, or a checkpoint of a run, at /v1/chat/completions on loopback, or chats with it here."""
 
 import argparse
 import asyncio
@@ -21,6 +21,7 @@ from envs.protocol import Clip, End, Env, Outcome, Prompt, Refused, Reply, Step,
 from envs.runtime.user_code import explain, printable
 from experiments import cli, runs
 from experiments.config import to_settings
+from experiments.resuming.rebuilt_config import TO_SERVE
 from rl.policy import Policy, play
 from rl.run.checkpoints import checksum
 from rl.settings import Settings
@@ -151,10 +152,13 @@ def main() -> None:
     parser.add_argument("--format", choices=FORMATS, help="how the policy writes calls; by default, as in its suite")
     parser.add_argument("--chat", action="store_true", help="chat in this terminal, with no server")
     parser.add_argument("--system", help="a system message for --chat")
-    flags, config = cli.parse(parser)
+    cli.add_step_flag(parser)
+    flags, config = cli.parse(parser, needs=TO_SERVE)
     if not 0 <= flags.port < 2**16:
         raise ValueError(f"--port={flags.port} is not valid: expected 0 to 65535.")
-    policy = runs.load_weights(config, flags.workdir, flags.seat)
+    if flags.workdir and config.suite is None and not (flags.chat or flags.format):
+        raise ValueError("Only its suite knows how this policy writes calls. Pass the run's --config, or a --format.")
+    policy = runs.load_weights(config, flags.workdir, flags.seat, flags.step)
     with contextlib.suppress(KeyboardInterrupt):
         if flags.chat:
             chat(policy, flags.system)

@@ -49,7 +49,17 @@ def view(
         where: Chooses the episodes to show.
         limit: The most episodes to show.
     """
-    episodes = list(episodes)
+    return _view(list(episodes), credits, where, limit, {})
+
+
+def tagged_view(episodes: Sequence[Episode], tags: Mapping[Episode, Sequence[int]]) -> View:
+    """A whole batch as it was trained on. An episode has the class `tc-tag-N` for each of its tags."""
+    return _view(list(episodes), None, None, max(len(episodes), 1), tags)
+
+
+def _view(
+    episodes: list[Episode], credits: Any, where: Callable | None, limit: int, tags: Mapping[Episode, Sequence[int]]
+) -> View:
     if strays := [type(episode).__name__ for episode in episodes if not isinstance(episode, Episode)]:
         raise ValueError(f"episodes holds a {strays[0]}; expected the result of rl.load_episodes or policy.sample.")
     if not isinstance(limit, int) or limit < 1:
@@ -66,7 +76,7 @@ def view(
     groups = [list(group) for _, group in itertools.groupby(shown, lambda episode: (episode.group, episode.seat))]
     valued = any(_annotation(episode, "value", "turn") for episode in shown)
     page = {"labels": labels, "top": top, "groups": groups, "rows": rows, "total": len(episodes), "valued": valued}
-    return View(render("viewer.html.jinja", **page))
+    return View(render("viewer.html.jinja", tags=tags, **page))
 
 
 def _first_plays(episodes: Sequence[Episode], limit: int) -> list[Episode]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from envs.protocol import Suite
 from models.stopwatch import measuring
+from rl.kinds import scores_by_kind
+from rl.majority import majority_score
 from rl.run.alarms import Once, broken_tools, failures
 from rl.run.metrics import Metrics, pass_at_k, summarise
 from rl.settings import Settings
@@ -18,8 +20,8 @@ Sample = Callable[[Sequence[Request], Distribution], list[Episode]]
 
 def evaluate(
     settings: Settings, suite: Suite, stages: Mapping[str, Callable], step: int, sample: Sample, once: Once
-) -> tuple[Metrics, list[Episode]]:
-    """The metrics of greedy (`eval/`) and of sampled (`eval_sampled/`) episodes, and the greedy episodes."""
+) -> tuple[Metrics, dict[str, list[Episode]]]:
+    """The metrics of greedy (`eval/`) and of sampled (`eval_sampled/`) episodes, and the episodes by those names."""
     options, draw = settings.eval, (settings.seed, "evaluate", step)
     sampled = Distribution(settings.sampling.temperature, options.top_k, options.top_p)
     frozen = settings.seats_played_by("frozen")
@@ -45,6 +47,7 @@ def evaluate(
         once.warn(f"In {name} at step {step}", failures(episodes) | broken_tools(episodes))
         learning = [episode for episode in episodes if episode.seat not in frozen]
         found = {"tasks": tasks, **summarise(episodes, frozen), **pass_at_k(learning), **spent}
+        found |= majority_score(learning) | scores_by_kind(learning, options.columns)
         metrics |= {f"{name}/{key}": value for key, value in found.items()}
         played[name] = episodes
-    return metrics, played.get("eval", [])
+    return metrics, played

@@ -30,6 +30,7 @@ class Model:
     revision: str | None = None
     tokenizer: str | None = None
     init: str | None = None
+    init_step: int | str | None = None
     dtype: str = AUTO
     attention: str = AUTO
     remat: bool = False
@@ -42,6 +43,8 @@ class Model:
         _one_of("model.dtype", self.dtype, (AUTO, "float32", "bfloat16"))
         _one_of("model.attention", self.attention, (AUTO, *KERNELS))
         at_least("model.", self, lora_rank=0)
+        if self.init_step is not None and self.init is None:
+            raise ValueError(f"model.init_step={self.init_step!r} needs model.init, the workdir whose step it is.")
 
     @property
     def stores_base(self) -> bool:
@@ -194,11 +197,17 @@ class Eval:
     samples: int = 1
     top_k: int = 0
     top_p: float = 1.0
+    by: str | tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         at_least("eval.", self, every=0, tasks=0, sampled_tasks=0, samples=1, top_k=0)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"eval.top_p={self.top_p} is not valid: expected more than 0 and at most 1.")
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that `by` names. In a text, commas part them."""
+        return [name for name in (self.by.split(",") if isinstance(self.by, str) else self.by) if name.strip()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,6 +239,7 @@ class Settings:
     seed: int = 0
     steps: int = 100
     credit: str | Callable = "reward_to_go"
+    curriculum: object = None
     stages: tuple[Callable, ...] = ()
     annotate: tuple[Callable, ...] = ()
     group_rewards: Mapping[str, Callable] = field(default_factory=dict)
@@ -270,6 +280,11 @@ class Settings:
             )
         if self.sampling.staleness and self.batch.resample:
             raise ValueError("batch.resample cannot be used with sampling.staleness, which trains on every group.")
+        if self.curriculum is not None and (self.sampling.staleness or self.batch.resample or self.batch.group < 2):
+            raise ValueError(
+                "A curriculum chooses each step's tasks from the groups of the step before. So it needs batch.group of "
+                "2 or more, and rules out batch.resample and sampling.staleness, which choose tasks in other ways."
+            )
         if self.critic.level and self.forks.values:
             raise ValueError("critic.level and forks.values both give the values that credit reads. Set only one.")
         if self.batch.group * self.forks.leaves(self.sampling.max_turns) > 4096:

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from envs.protocol import Suite
+from rl import curriculum
 from rl.credit import Group
 from rl.credit.group import MissingAnnotation
 from rl.credit.presets import resolve
 from rl.credit.turns import by_siblings
 from rl.defaults import within_positions
+from rl.kinds import check_columns
 from rl.policy import Policy, load_policy
 from rl.run.weights import with_weights_of
 from rl.run.workdir import load_config
@@ -70,6 +72,7 @@ def load_suite(settings: Settings) -> Suite:
         raise ValueError("The config's `suite` must return an envs.Suite with at least one training task.")
     if settings.forks.values and settings.group_rewards:
         raise ValueError("forks.values cannot be used with group_rewards, which probes do not earn.")
+    check_columns(suite.eval, settings.eval.columns if len(suite.eval) else (), "eval.by")
     return suite
 
 
@@ -78,6 +81,8 @@ def check_needs(settings: Settings) -> None:
     _check_forks(settings)
     _check_annotations(settings)
     check_schedule(settings)
+    if settings.curriculum is not None:
+        curriculum.resolve(settings.curriculum)
     if callable(settings.loss.kind):
         check_loss(settings.loss.kind)
     if settings.warmup.path and not settings.warmup.steps:

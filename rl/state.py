@@ -40,12 +40,14 @@ class State(flax.struct.PyTreeNode):
         players: The usual one is named `SHARED`. In a game, a seat with weights of its own gives them its name.
         unfinished: Under `sampling.staleness`, the groups that have begun and are not yet trained on; -1 pads.
         memory: That of a credit which has one, on the host. In a game it goes by seat.
+        curriculum: The memory of `config.curriculum`, on the host.
     """
 
     step: int
     players: Mapping[str, Player]
     unfinished: jax.Array | None = None
     memory: Any = None
+    curriculum: Any = None
 
     @property
     def player(self) -> Player:

@@ -22,7 +22,7 @@ class Run:
         summarise: Describes a batch as it was played.
         resample: Replaces the groups that would teach nothing, if the config says so.
         credit: Gives each policy token its advantage.
-        remember: Lets the credit learn from a batch, if it has a memory.
+        memories: Each lets a part of the state, such as the memory of a credit, learn from a batch.
         by_player: The episodes that each set of weights played. There is one set, unless this is a game.
         learners: How each of those learns.
     """
@@ -32,7 +32,7 @@ class Run:
     summarise: Callable[[State, list[Episode]], Metrics]
     resample: Stage
     credit: Callable[[State, Sequence[Episode]], list[np.ndarray]]
-    remember: Callable[[State, Sequence[Episode]], tuple[State, Metrics]]
+    memories: Sequence[Callable[[State, Sequence[Episode]], tuple[State, Metrics]]]
     by_player: Callable[[Sequence[Episode]], Mapping[str, list[Episode]]]
     learners: Mapping[str, Learner]
 
@@ -52,7 +52,10 @@ def step(run: Run, state: State) -> tuple[State, Metrics, list[Episode]]:
 
 def update(run: Run, state: State, episodes: Sequence[Episode]) -> tuple[State, Metrics]:
     """Each player learns from the advantages of its own episodes."""
-    state, metrics = run.remember(state, episodes)
+    metrics: Metrics = {}
+    for remember in run.memories:
+        state, noted = remember(state, episodes)
+        metrics |= noted
     for name, own in run.by_player(episodes).items():
         player, learned = run.learners[name].learn(state, state.players[name], own)
         state = state.replace(players={**state.players, name: player})

@@ -13,6 +13,7 @@ from envs.protocol import Suite
 from models.sharding import shardings
 from models.stopwatch import measuring, timing
 from rl.critic import WithCritic, whitening
+from rl.curriculum import Tutor
 from rl.defaults import compute_type
 from rl.evaluation import evaluate
 from rl.groups import assigner, largest_shape
@@ -61,7 +62,8 @@ class Trainer:
     ) -> None:
         self.settings, self.suite, self.stops = settings, suite, stops
         self._interrupted, self._once = interrupted, Once()
-        self._fresh = Fresh(settings, suite, interrupted)
+        self._tutor = None if settings.curriculum is None else Tutor(settings, suite)
+        self._fresh = Fresh(settings, suite, interrupted, self._tutor.places if self._tutor else None)
         self._stale = Stale(self._fresh)
         self._assign = assigner(settings.credit, largest_shape(settings.batch.group, settings.forks, settings.sampling))
         self._remember = Remember(settings)
@@ -72,7 +74,7 @@ class Trainer:
             summarise=self._summarise,
             resample=partial(resample, self._fresh, stages, self._raw_credit),
             credit=lambda state, episodes: self.advantages(episodes, state),
-            remember=self._remember,
+            memories=[self._remember, *filter(None, [self._tutor])],
             by_player=partial(by_player, settings),
             learners=make_learners(settings, body),
         )
@@ -81,7 +83,8 @@ class Trainer:
         """Step 0, with new optimisers. Every other model starts as a copy of this policy."""
         learners = self.run.learners.items()
         players = {name: learner.start(policy if name == SHARED else policy.copy()) for name, learner in learners}
-        return State(0, players, unfinished_array(self.settings, policy.body.model.mesh), self._remember.start())
+        unfinished = unfinished_array(self.settings, policy.body.model.mesh)
+        return State(0, players, unfinished, self._remember.start(), self._tutor.start() if self._tutor else None)
 
     def step(self, state: State) -> tuple[State, Metrics, list[Episode]]:
         """One step of RL: the next state, its metrics, and the episodes trained on with their `advantage`."""
@@ -90,15 +93,17 @@ class Trainer:
         self._once.warn(f"Step {state.step}", failures(episodes))
         return state, metrics | dict.fromkeys(SPENT, 0.0) | spent, episodes
 
-    def sample(self, policy: Policy, step: int, seats: Mapping[str, Policy] | None = None) -> list[Episode]:
+    def sample(
+        self, policy: Policy, step: int, seats: Mapping[str, Policy] | None = None, curriculum: Any = None
+    ) -> list[Episode]:
         """A step's episodes, after every stage but the critic. The step decides their tasks and their randomness.
 
-        Where some seats have weights of their own, pass `state.seats`.
+        Where some seats have weights of their own, pass `state.seats`, and under a curriculum `state.curriculum`.
         """
         if (needed := self.settings.seats_played_by("own", "frozen")) != sorted(seats or {}):
             raise ValueError(f"The seats with weights of their own are {needed}. Pass seats=state.seats.")
         players = {name: Player(own) for name, own in {SHARED: policy, **(seats or {})}.items()}
-        state, episodes = self._fresh(State(int(step) - 1, players))
+        state, episodes = self._fresh(State(int(step) - 1, players, curriculum=curriculum))
         for name, stage in self.run.stages.items():
             episodes = episodes if name == "critic" else stage(state, episodes)
         return episodes
@@ -138,6 +143,11 @@ class Trainer:
 
     def evaluate(self, state: State) -> tuple[Metrics, list[Episode]]:
         """Metrics on held-out tasks, greedy (`eval/`) and sampled (`eval_sampled/`), and the greedy episodes."""
+        metrics, episodes = self.evaluate_by_split(state)
+        return metrics, episodes.get("eval", [])
+
+    def evaluate_by_split(self, state: State) -> tuple[Metrics, dict[str, list[Episode]]]:
+        """`evaluate`, with the episodes of "eval" and of "eval_sampled"."""
         sample = partial(play, state.policy, interrupted=self._interrupted, others=state.seats)
         return evaluate(self.settings, self.suite, self.run.stages, int(state.step), sample, self._once)
 

@@ -1,6 +1,8 @@
 """Tables and curves over the seeds of a comparison's arms."""
 
 import io
+import itertools
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,7 +18,7 @@ Run = Mapping[str, Any]
 """An entry of `results.json`: `label`, `seed`, and `curves`, which has [step, value] pairs for each metric.
 
 It may also have its `measure` of success, the `tokens` that its training sampled, and its `episodes` so far as such
-pairs.
+pairs. `spent` has such pairs for "tokens" and "time", and `name` is what to call its arm.
 """
 Arms = Mapping[str, Sequence[Run]]
 
@@ -74,7 +76,7 @@ def markdown(lines: Sequence[Sequence[str]]) -> str:
 
 
 def table(arms: Arms, keys: Sequence[str]) -> str:
-    """For each kind of evaluation, the arms' last values."""
+    """For each kind of evaluation, the arms' last values, and then any by kind of task."""
 
     def line(label: str, arm: Sequence[Run], columns: Sequence[str], place: int) -> list[str]:
         found = [by_step(arm, key) for key in columns]
@@ -83,8 +85,8 @@ def table(arms: Arms, keys: Sequence[str]) -> str:
         return [cell(label), str(len(arm)), str(step), *means]
 
     tables = []
-    for prefix, title in SPLITS.items():
-        if columns := [key for key in keys if key.startswith(prefix)]:
+    for (prefix, title), is_by_kind in itertools.product(SPLITS.items(), (False, True)):
+        if columns := [key for key in keys if key.startswith(prefix) and ("/by/" in key) == is_by_kind]:
             starts = {tuple(line("before RL", arm, columns, 0)) for arm in arms.values()}
             lines = [[title, "seeds", "step", *(cell(key.removeprefix(prefix)) for key in columns)]]
             lines += [list(start) for start in starts if len(starts) == 1]
@@ -93,17 +95,16 @@ def table(arms: Arms, keys: Sequence[str]) -> str:
 
 
 def plot(arms: Arms, keys: Sequence[str]) -> Figure:
-    """A row of panels for training and for each kind of evaluation, and a column for each metric."""
-    names = list(dict.fromkeys(re.sub("^eval(_sampled)?/", "", key) for key in keys))
-    splits = {p: title for p, title in {"": "training", **SPLITS}.items() if any(p + name in keys for name in names)}
-    figure = Figure(figsize=(max(2.8 * len(names), 6), 2.1 * len(splits) + 0.8), layout="constrained")
-    panels = figure.subplots(len(splits), len(names), sharex=True, sharey="col", squeeze=False)
-    for row, (prefix, title) in zip(panels, splits.items(), strict=True):
-        row[0].set_ylabel(title)
-        for panel, name in zip(row, names, strict=True):
-            draw_curves(panel, arms, prefix + name)
-    for panel, name in zip(panels[0], names, strict=True):
-        panel.set_title(name, parse_math=False)
+    """A panel for each key, with those of one metric side by side."""
+    names = [re.sub("^eval(_sampled)?/", "", key) for key in keys]
+    ordered = sorted(zip(keys, names, strict=True), key=lambda pair: names.index(pair[1]))
+    columns = min(len(keys), 4)
+    rows = math.ceil(len(keys) / columns)
+    figure = Figure(figsize=(max(2.9 * columns, 6), 2.2 * rows + 0.8), layout="constrained")
+    for place, (key, name) in enumerate(ordered, 1):
+        panel = figure.add_subplot(rows, columns, place)
+        draw_curves(panel, arms, key)
+        panel.set_title(f"{name}, {SPLITS.get(key.removesuffix(name), 'training')}", parse_math=False, size="medium")
     add_legend(figure, arms)
     figure.supxlabel("step (lines: mean over seeds; bands: lowest to highest seed)", fontsize="medium")
     return figure
@@ -134,8 +135,8 @@ def add_legend(figure: Figure, arms: Arms) -> None:
         text.set_parse_math(False)
 
 
-def png(figure: Figure) -> bytes:
-    figure.savefig(image := io.BytesIO(), format="png", dpi=100)
+def png(figure: Figure, dpi: int = 100) -> bytes:
+    figure.savefig(image := io.BytesIO(), format="png", dpi=dpi)
     return image.getvalue()
 
 

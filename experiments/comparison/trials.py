@@ -14,13 +14,16 @@ from ml_collections import ConfigDict
 from experiments import runs
 from experiments.comparison import summary
 from experiments.config import changed, to_settings
+from experiments.outputs.stored_kinds import metrics_by_kind
 from experiments.report import scores
 from experiments.resuming import checks, history
 from experiments.resuming.code_hashes import METHOD, Hashes, code_hashes
-from experiments.resuming.stored_config import contrast, differences, settled, to_json
+from experiments.resuming.stored_config import contrast, credit_name, differences, settled, to_json
+from rl.run.best import best_step
+from rl.run.checkpoints import saved_steps
 from rl.run.metrics import kind, measure_of
 from rl.run.migration import kept_defaults
-from rl.run.workdir import Writer, load_metrics, replace
+from rl.run.workdir import Writer, load_config, load_metrics, replace
 from rl.settings import Settings
 from rl.start import check_needs
 
@@ -28,7 +31,7 @@ Arm = str | Callable | Mapping[str, Any]
 """A credit, or the config keys in which an arm differs: `{"credit": "tree_mt_grpo", "forks.tree": 2}`."""
 
 AFTER_WARMUP = re.compile(
-    r"credit|annotate|stages|steps|snapshot_every|(forks|batch|group_rewards)\..*|loss\.(?!kl$|kind$).*"
+    r"credit|curriculum|annotate|stages|steps|snapshot_every|(forks|batch|group_rewards)\..*|loss\.(?!kl$|kind$).*"
     r"|optimizer\.(learning_rate|ramp_steps|schedule|updates|minibatches)|critic\.(learning_rate|updates|warmup_steps|whiten)"
 )
 """Keys on which neither the step-0 checkpoint nor its evaluation depends."""
@@ -128,7 +131,8 @@ def finish(trial: Trial, warmup: Trial) -> None:
     if shares and not load_metrics(trial.path) and not checks.last_step(trial.path):
         _branch(warmup, trial)
     _train(trial)
-    if shares and trial.settings.steps and (copied := trial.path / "checkpoints" / "0").exists():
+    is_needed = not trial.settings.steps or best_step(load_metrics(trial.path), saved_steps(trial.path)) == 0
+    if shares and not is_needed and (copied := trial.path / "checkpoints" / "0").exists():
         copied.rmtree()
 
 
@@ -168,18 +172,30 @@ def figures(trial: Trial) -> summary.Run:
     steps, batch = trial.settings.steps, trial.settings.batch
     if not trial.is_finished():
         raise ValueError(f"{trial.path} has no evaluation at step {steps}. The suite needs held-out tasks.")
-    rows = [row for row in load_metrics(trial.path) if row["step"] <= steps]
+    rows = [row for row in metrics_by_kind(trial.path, trial.settings.eval.columns) if row["step"] <= steps]
     trained = [row for row in rows if kind(row) == "train"]
     sampled = itertools.accumulate((int(row.get("episodes", batch.tasks * batch.group)) for row in trained), initial=0)
     held_out = [key for row in rows if kind(row) == "eval" for key in row]
     rewards = [name for key in held_out if (name := key.partition("/")[2]).startswith("rewards/")]
     keys = [prefix + name for prefix in ("", *summary.SPLITS) for name in dict.fromkeys([*scores(rows), *rewards])]
+    measure, stored = measure_of(held_out), load_config(trial.path)
+    keys += [key for key in dict.fromkeys(held_out) if re.fullmatch(rf"\w+/by/[^/]+/[^/]+/{re.escape(measure)}", key)]
+    evaluated = [row["step"] for row in rows if kind(row) == "eval"]
+
+    def spent(amount: Callable[[Mapping[str, Any]], float]) -> list[tuple[int, float]]:
+        return [(step, round(sum(amount(row) for row in trained if row["step"] <= step), 2)) for step in evaluated]
+
     return {
         "label": trial.label,
+        "name": re.sub(r"^config\b", lambda _: credit_name(stored["credit"]), trial.label),
         "seed": trial.settings.seed,
         "keys": trial.keys,
-        "measure": measure_of(held_out),
+        "measure": measure,
         "episodes": list(zip([0, *(row["step"] for row in trained)], sampled, strict=True)),
         "tokens": int(sum(row.get("tokens/decode", 0) for row in rows)),
+        "spent": {
+            "tokens": spent(lambda row: row.get("tokens/decode", 0)),
+            "time": spent(lambda row: row.get("time/step", 0) - row.get("time/compile", 0)),
+        },
         "curves": summary.curves(rows, keys),
     }

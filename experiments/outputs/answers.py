@@ -7,6 +7,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from rl.groups import by_group
+from rl.majority import majorities
 from rl.stages.success import SUCCESS
 from sampling.episode import Episode
 
@@ -20,19 +22,35 @@ def answers_table(episodes: Sequence[Episode]) -> bytes:
     """CSV with a row for each episode. The byte-order mark tells Excel that it is UTF-8."""
     scores = [{"reward": episode.reward() if episode.valid else None, **_scores(episode)} for episode in episodes]
     names = list(dict.fromkeys(name for row in scores for name in row))
+    chosen = _majority_answers(episodes)
     writer = csv.writer(text := io.StringIO())
     seated = ["seat"] if any(episode.seat for episode in episodes) else []
-    writer.writerow(map(as_text, [*seated, "id", "question", "prediction", "answers", *names, "end", "error"]))
+    writer.writerow(
+        map(
+            as_text,
+            [*seated, "id", "question", "prediction", "answers", *names, "end", "error", *["majority"] * bool(chosen)],
+        )
+    )
     for episode, row in zip(episodes, scores, strict=True):
         task, prediction = episode.task, episode.transcript().answer or ""
         seat = [str(episode.seat)] if seated else []
         texts = *seat, task.id, task.question, prediction, json.dumps(task.answers, ensure_ascii=False)
-        writer.writerow([*map(as_text, texts), *map(row.get, names), episode.end, as_text(episode.error or "")])
+        last = [episode.end, episode.error or "", *([chosen[episode]] if chosen else [])]
+        writer.writerow([*map(as_text, texts), *map(row.get, names), *map(as_text, last)])
     return text.getvalue().encode("utf-8-sig", errors="replace")
 
 
+def _majority_answers(episodes: Sequence[Episode]) -> dict[Episode, str]:
+    """For each episode, the commonest answer to its task, with any that tie. It is empty for one episode a task."""
+    groups = by_group(episodes)
+    if all(len(group) == 1 for group in groups):
+        return {}
+    texts = (" | ".join(str(voters[0].transcript().answer) for voters in majorities(group)) for group in groups)
+    return {episode: text for group, text in zip(groups, texts, strict=True) for episode in group}
+
+
 def _scores(episode: Episode) -> dict[str, float]:
-    taken = ("id", "question", "prediction", "answers", "reward", "end", "error")
+    taken = ("id", "question", "prediction", "answers", "reward", "end", "error", "majority")
     metrics = {f"metrics/{name}" if name in taken else name: value for name, value in episode.metrics.items()}
     metrics = {name: value for name, value in metrics.items() if not name.startswith(SUCCESS)}
     rewards = {f"rewards/{name}": value for name, value in episode.paid().items() if math.isfinite(value)}

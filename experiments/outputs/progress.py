@@ -85,13 +85,21 @@ class Progress:
                         table.add_row(f"{suite}{name}, {label}", *(_number(row, part, name) for row in ends))
                     if any(left_out := [int(row.get(f"{part}faults/invalid") or 0) for row in ends]):
                         table.add_row(f"{suite}episodes left out, {label}", *map(str, left_out))
+                measure = measure_of(ends[-1])
+                pattern = rf"({prefix}by/([^/]+)/([^/]+)/){re.escape(measure)}"
+                for match in filter(None, (re.fullmatch(pattern, name) for name in ends[-1])):
+                    title = printable(f"{measure} where {match[2]} is {match[3]}, {label}")
+                    table.add_row(title, *(_number(row, match[1], measure) for row in ends))
             self.console.print(table)
 
 
 def _shown(row: Mapping[str, Any], prefix: str) -> list[str]:
     """The task's own measure comes first, and an evaluation's widest pass@k is of that measure."""
     passes = [key.removeprefix(prefix) for key in row if key.startswith(f"{prefix}pass@")]
-    return list(dict.fromkeys([measure_of(row), *passes[-1:], "reward", "tool_use", "retrieval_hit", "loss"]))
+    majority = [key.removeprefix(prefix) for key in row if key.startswith(f"{prefix}majority@")]
+    return list(
+        dict.fromkeys([measure_of(row), *passes[-1:], *majority, "reward", "tool_use", "retrieval_hit", "loss"])
+    )
 
 
 def _parts(row: Mapping[str, Any], prefix: str) -> dict[str, str]:

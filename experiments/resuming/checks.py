@@ -45,15 +45,19 @@ def check_whole(workdir: epath.Path) -> None:
         )
 
 
-def check_config(workdir: epath.Path, settings: Settings, any_rate: bool = False) -> dict[str, Any]:
-    """Refuses results of other settings, apart from the learning rate if `any_rate`. Returns `config_of_results`."""
+def check_config(workdir: epath.Path, settings: Settings, going_on: bool = False) -> dict[str, Any]:
+    """Refuses results of other settings, and returns `config_of_results`.
+
+    A run that is `going_on` may change its learning rate and its evaluation.
+    """
     if (workdir / PLAN).exists():
         raise ValueError(f"{workdir} holds a reward model. Choose a new --workdir.")
     stored = config_of_results(workdir)
-    if stored and not last_step(workdir):  # A warm-up owes nothing to the credit.
-        stored["credit"] = to_json(settings)["credit"]
+    if stored and not last_step(workdir):  # A warm-up owes nothing to these.
+        stored |= {key: to_json(settings)[key] for key in ("credit", "curriculum")}
     changes = differences(stored, settings)
-    if refused := {key: values for key, values in changes.items() if not (any_rate and is_rate(key, *values))}:
+    allowed = rate_changes(stored, settings) | eval_changes(stored, settings) if going_on else {}
+    if refused := {key: values for key, values in changes.items() if key not in allowed}:
         raise ValueError(f"{workdir} holds a run with another config: {contrast(refused)}. Choose a new --workdir.")
     return stored
 
@@ -64,6 +68,11 @@ def rate_changes(stored: Mapping[str, Any], settings: Settings) -> Changes:
     if stored and settings.optimizer.schedule in ("cosine", "linear") and stored["steps"] != settings.steps:
         changes["steps"] = stored["steps"], settings.steps
     return changes
+
+
+def eval_changes(stored: Mapping[str, Any], settings: Settings) -> Changes:
+    """The keys that change the evaluation, and nothing that is learned."""
+    return {key: values for key, values in differences(stored, settings).items() if key.startswith("eval.")}
 
 
 def check_steps_left(workdir: epath.Path, rates: Changes, resumed: int, steps: int) -> None:
@@ -95,7 +104,7 @@ def check_arrays(workdir: epath.Path, changes: Changes, model: Model) -> None:
             return not was
         if key == "seed":  # It draws a scratch model's base weights, which are not stored.
             return model.name == SCRATCH and model.lora_rank > 0
-        return key.startswith("model.") and key != "model.init"
+        return key.startswith("model.") and not key.startswith("model.init")
 
     if refused := {key: (was, now) for key, (was, now) in changes.items() if needs_others(key, was)}:
         raise ValueError(f"The checkpoints of {workdir} do not fit this config: {contrast(refused)}.")

@@ -1,4 +1,4 @@
-"""What a workdir records of each start of its run: the devices, and any change to the code or the learning rate."""
+"""What a workdir records of each start of its run: the devices, and any change to the code or to a key."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from experiments.resuming.code_hashes import METHOD, Hashes
 from experiments.resuming.stored_config import Changes, contrast
 from rl.run.workdir import FORMAT, check_format, replace
 
-AFTER_WARMUP = {"credit", "annotate", "group_rewards", "stages"}
+AFTER_WARMUP = {"credit", "curriculum", "annotate", "group_rewards", "stages"}
 """Keys whose code has no effect before step 1."""
 
 
@@ -35,8 +35,8 @@ class StoredList:
 
 CODE = StoredList("code.json", "versions")
 """Each version of the code: the `step` that it took over from, its `hashes`, and the keys that `changed`."""
-RATES = StoredList("changes.json", "changes")
-"""Each change of the rate: its `key`, what it `was` and is `now`, and the `step` after which it applied."""
+CHANGES = StoredList("changes.json", "changes")
+"""Each change of the rate or of `eval`: its `key`, what it `was` and is `now`, and the `step` after which it held."""
 DEVICES = StoredList("devices.json", "starts")
 """The facts of `devices.describe`, with the `step` from which they held."""
 STOPS = StoredList("stops.json", "stops")
@@ -64,17 +64,17 @@ def record_code(workdir: epath.Path, hashes: Hashes, resumed: int | None) -> Non
         logging.getLogger(__name__).warning(message, " and ".join(keys), resumed, workdir / CODE.file)
 
 
-def record_rates(workdir: epath.Path, changes: Changes, resumed: int) -> None:
+def record_changes(workdir: epath.Path, changes: Changes, resumed: int) -> None:
     """Adds the changes with which a run goes on from a step. An earlier one applies from there at the latest."""
-    entries = [entry | {"step": min(entry["step"], resumed)} for entry in RATES.read(workdir)]
+    entries = [entry | {"step": min(entry["step"], resumed)} for entry in CHANGES.read(workdir)]
     new = [{"step": resumed, "key": key, "was": was, "now": now} for key, (was, now) in changes.items()]
     if entries[-len(new) :] != new:  # A run may have been killed between this file and its config.
         entries += new
     if entries:
-        RATES.write(workdir, entries)
+        CHANGES.write(workdir, entries)
     if changes:
-        message = "The learning rate changes after step %d, and %s records that: %s."
-        logging.getLogger(__name__).warning(message, resumed, RATES.file, contrast(changes))
+        message = "The config changes after step %d, and %s records that: %s."
+        logging.getLogger(__name__).warning(message, resumed, CHANGES.file, contrast(changes))
 
 
 def record_devices(workdir: epath.Path, facts: Mapping[str, Any], resumed: int | None) -> None:

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,10 +23,12 @@ from sampling.decoding.kv_cache import common_prefix
 
 FREE = (
     *("steps", "mesh.", "checkpoint.", "log.", "packing.", "model.remat", "model.attention", "model.revision"),
-    "defaults",
+    *("defaults", "eval.by"),
     *("sampling.slots", "sampling.rows", "sampling.cache_tokens", "sampling.prefill_tokens", "sampling.timeout"),
 )
 """Keys that may change on resume: they decide how long and how fast, not what is learned."""
+WHOLE = ("credit",), ("curriculum",), ("suite",)
+"""Keys that are no sections, though a callable is stored as a mapping."""
 OWN = ("envs", "rl")
 """Packages whose functions' defaults are not stored, so that a later release can add an argument."""
 Changes = dict[str, tuple[Any, Any]]
@@ -99,15 +102,15 @@ def settled(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     return with_keys(settings, keys | kept_defaults(settings, stored))
 
 
+def flat(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config by dotted key."""
+    return flatten_dict(dict(config), sep=".", is_leaf=lambda path, _: len(path) == 2 or path[:1] in WHOLE)
+
+
 def differences(stored: Mapping[str, Any], settings: Settings) -> Changes:
     """The keys that may not change, but did. A key not stored had its default, and a new run has no differences."""
     if not stored:
         return {}
-
-    def flat(config: Mapping[str, Any]) -> dict[str, Any]:
-        return flatten_dict(
-            dict(config), sep=".", is_leaf=lambda path, _: len(path) == 2 or path[:1] in (("credit",), ("suite",))
-        )
 
     before, after = {**flat(to_json(Settings())), **flat(stored)}, flat(to_json(settled(settings, stored)))
     before["template.date"] = before["template.date"] or after["template.date"]
@@ -149,3 +152,11 @@ def _named(value: Any) -> Any:
     while isinstance(value, dict) and "callable" in value:
         value = value["callable"]
     return value
+
+
+def credit_name(stored: Any) -> str:
+    """What to call a stored credit: a preset's name, or that of the user's function in it."""
+    if isinstance(stored, str):
+        return stored
+    functions = re.findall(r"'([\w.<>]+\.\w+)'", repr(stored))
+    return next((name.rpartition(".")[2] for name in functions if not name.startswith("rl.credit.")), "custom")

@@ -10,11 +10,14 @@ from experiments import cli
 from experiments.comparison import summary
 from experiments.studies import (
     FIGURES,
+    coin,
     critic,
+    curriculum,
     dials,
     dilemma,
     dummy_call,
     horizons,
+    lags,
     learned,
     length,
     paper,
@@ -23,13 +26,18 @@ from experiments.studies import (
     searches,
     signalling,
     staleness,
+    states,
     stored,
 )
 
 STUDIES = {
+    "coin": coin,
+    "states": states,
+    "lags": lags,
     "horizons": horizons,
     "dials": dials,
     "prediction": prediction,
+    "curriculum": curriculum,
     "paper": paper,
     "dummy_call": dummy_call,
     "length": length,

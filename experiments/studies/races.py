@@ -128,7 +128,7 @@ class Races:
 def race(config: ConfigDict, start: State) -> dict[str, Any]:
     """Trains until the chance of the correct move on held-out turns is `TARGET`. It interpolates the last step."""
     trainer, untrained = runs.load(config)
-    state = jax.tree.map(jnp.array, start).replace(memory=untrained.memory)
+    state = jax.tree.map(jnp.array, start).replace(memory=untrained.memory, curriculum=untrained.curriculum)
     best_play = _best_play(trainer, start)
     step_times = []
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
+from rl.credit.calls import call_preset
 from rl.credit.group import Group
 from rl.credit.lags import fitted
 from rl.credit.levels import Credit
@@ -29,13 +30,16 @@ PRESETS: Mapping[str, Callable[..., Credit]] = MappingProxyType({preset.__name__
 
 
 def resolve(credit: str | Credit | Callable[..., Any]) -> Credit:
-    """The `Credit` for a preset's name, a `Credit`, a function that makes one, or a function `(group) -> [G, T]`."""
+    """The `Credit` for a preset's name, a `Credit`, a function that makes one, or a function `(group) -> [G, T]`.
+
+    A name may have arguments, as in "reward_to_go(gamma=0.9)".
+    """
     if isinstance(credit, Credit):
         return credit
-    if isinstance(credit, str) and credit in PRESETS:
-        return PRESETS[credit]()
+    if isinstance(credit, str):
+        return call_preset(credit, PRESETS, "credit")
     if not callable(credit):
-        raise ValueError(f"Unknown credit={credit!r}; expected a Credit or one of: {', '.join(PRESETS)}.")
+        raise ValueError(f"Unknown credit={credit!r}; expected your own, or one of: {', '.join(PRESETS)}.")
     if not needs_argument(credit):
         return resolve(credit())
     return Credit(centered_total, token=partial(whole, function=credit))

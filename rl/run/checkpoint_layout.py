@@ -12,15 +12,16 @@ from rl.state import Critic, Player, State
 from sampling.settings import SHARED
 
 Parts = Mapping[str, Any]
-MEMORY = "credit_memory"
-"""The part that holds a credit's memory. It is not read at step 0, from which any credit may go on."""
+MEMORIES = {"credit_memory": "memory", "curriculum": "curriculum"}
+"""The parts that lie on the host, with their fields of the state. None is read at step 0, where it is as it began."""
 
 
 def to_parts(state: State, with_base: bool, to_go_on: bool = True) -> dict[str, Any]:
     """The arrays of a state by name, without the parts that it lacks. Some are needed only `to_go_on` training."""
     parts: dict[str, Any] = {"base": state.policy.base if with_base else None}
     parts["unfinished"] = state.unfinished if to_go_on else None
-    parts[MEMORY] = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(state.memory))}
+    for name, field in MEMORIES.items():
+        parts[name] = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(getattr(state, field)))}
     for name, player in state.players.items():
         prefix = prefix_of(name)
         parts |= {f"{prefix}params": player.policy.params, f"{prefix}reference": player.reference}
@@ -44,9 +45,8 @@ def from_parts(like: State, step: int, parts: Parts) -> State:
         )
 
     players = {name: restored(prefix_of(name), player) for name, player in like.players.items()}
-    leaves, structure = jax.tree.flatten(like.memory)
-    memory = jax.tree.unflatten(structure, [parts.get(MEMORY, {}).get(str(n), leaf) for n, leaf in enumerate(leaves)])
-    return State(step, players, parts.get("unfinished", like.unfinished), memory)
+    memories = {field: _numbered_from(getattr(like, field), parts.get(name, {})) for name, field in MEMORIES.items()}
+    return State(step, players, parts.get("unfinished", like.unfinished), **memories)
 
 
 def critic_parts(critic: Critic, name: str, to_go_on: bool = True) -> dict[str, Any]:
@@ -87,9 +87,14 @@ def _optimizer_from(prefix: str, like: Any, parts: Parts) -> Any:
     stored = parts.get(_optimizer_name(prefix, like))
     if stored is None:
         return like
-    leaves, structure = jax.tree.flatten(like)
     if "adam" in like:
-        return jax.tree.unflatten(structure, jax.tree.leaves((stored["count"], stored["mu"], stored["nu"])))
+        leaves = jax.tree.leaves((stored["count"], stored["mu"], stored["nu"]))
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return _numbered_from(like, stored)
+
+
+def _numbered_from(like: Any, stored: Parts) -> Any:
+    leaves, structure = jax.tree.flatten(like)
     return jax.tree.unflatten(structure, [_like(leaf, stored.get(str(n))) for n, leaf in enumerate(leaves)])
 
 

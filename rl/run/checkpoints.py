@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from rl.run import hosts
-from rl.run.checkpoint_layout import MEMORY, from_parts, to_parts
+from rl.run.best import best_step
+from rl.run.checkpoint_layout import MEMORIES, from_parts, to_parts
 from rl.run.faults import may_heal
-from rl.run.workdir import FORMAT, check_format
+from rl.run.workdir import FORMAT, check_format, load_metrics
 from rl.state import State, free
 
 DAMAGE = re.compile(r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE)\b|Zstd|ZSTD|was not found in the checkpoint")
@@ -33,12 +35,26 @@ def checksum(tree: Any) -> int:
     return sum(int(_sum_of_bits(x)) for x in jax.tree.leaves(tree)) % 2**32
 
 
+class _Best:
+    """A policy of Orbax's that preserves one step, if it is given one."""
+
+    step: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step == self.step for checkpoint in checkpoints]
+
+
 class Checkpoints:
-    """The `checkpoints/` folder of a workdir. An old step is deleted only after a newer one is complete."""
+    """The `checkpoints/` folder of a workdir. An old step is deleted only after a newer one is complete.
+
+    It keeps the newest steps, and `best.step`.
+    """
 
     def __init__(self, workdir: epath.Path, keep: int, with_base: bool = False) -> None:
         self.folder, self._with_base = workdir / "checkpoints", with_base
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self.best, policies = _Best(), ocp.checkpoint_managers
+        kept = policies.AnyPreservationPolicy([policies.LatestN(keep), self.best])
+        options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(self.folder, options=options)
 
     def save(self, state: State) -> None:
@@ -69,6 +85,10 @@ class Checkpoints:
         self._manager.reload()
         return newest, found
 
+    def steps(self) -> list[int]:
+        """Those that are saved, or being saved."""
+        return list(self._manager.all_steps())
+
     def wait(self) -> None:
         """Waits for the save in progress."""
         self._manager.wait_until_finished()
@@ -88,13 +108,25 @@ def saved_steps(workdir: epath.Path) -> list[int]:
     return ocp.utils.checkpoint_steps(folder) if folder.exists() else []
 
 
-def read(workdir: epath.Path, like: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The newest sound step, and those of its parts that `like` gives the shapes and shardings of.
+def chosen_step(workdir: epath.Path, step: int | str) -> int:
+    """The step of a saved checkpoint, given its number or "best"."""
+    saved = sorted(saved_steps(workdir))
+    if step == "best":
+        if (best := best_step(load_metrics(workdir), saved)) is None:
+            raise ValueError(f"No checkpoint of {workdir} was evaluated in training, so none is best. It has {saved}.")
+        return best
+    if str(step) not in map(str, saved):
+        raise ValueError(f"{workdir} has no checkpoint of step {step!r}; expected 'best' or one of {saved}.")
+    return int(step)
+
+
+def read(workdir: epath.Path, like: dict[str, Any], wanted: int | str | None = None) -> tuple[int, dict[str, Any]]:
+    """The `wanted` step or else the newest sound one, and those parts that `like` gives the shapes and shardings of.
 
     A step is passed over only when two reads both find it damaged. Any other error is raised.
     """
     folder, failures = workdir / "checkpoints", []
-    for step in sorted(saved_steps(workdir), reverse=True):
+    for step in sorted(saved_steps(workdir), reverse=True) if wanted is None else [chosen_step(workdir, wanted)]:
         with contextlib.suppress(Damaged):
             return step, _read_step(folder / str(step), like)
         try:
@@ -106,7 +138,7 @@ def read(workdir: epath.Path, like: dict[str, Any]) -> tuple[int, dict[str, Any]
 
 
 def _read_step(path: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
-    like = {name: part for name, part in like.items() if (name, path.name) != (MEMORY, "0")}
+    like = {name: part for name, part in like.items() if name not in MEMORIES or path.name != "0"}
     wanted = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
     about = _read_item(path, "about", ocp.args.JsonRestore())
     check_format(about, path)
@@ -118,8 +150,9 @@ def _read_step(path: epath.Path, like: dict[str, Any]) -> dict[str, Any]:
     arrays = _read_item(path, "arrays", wanted)
     if any(checksum(part) != about["checksums"][name] for name, part in arrays.items()):
         raise Damaged("its checksum is wrong")
-    if MEMORY in like and jax.tree.map(jnp.shape, like[MEMORY]) != jax.tree.map(jnp.shape, arrays[MEMORY]):
-        raise ValueError(f"{path} holds a memory of other shapes than Credit.init now gives. Choose a new --workdir.")
+    for name in like.keys() & MEMORIES.keys():
+        if jax.tree.map(jnp.shape, like[name]) != jax.tree.map(jnp.shape, arrays[name]):
+            raise ValueError(f"The {name} in {path} has other shapes than this config's. Choose a new --workdir.")
     return arrays
 
 
@@ -150,13 +183,17 @@ def _shows_damage(error: BaseException) -> bool:
     return missing_or_garbled or bool(DAMAGE.search(str(error)))
 
 
-def restore(workdir: epath.Path, state: State, with_base: bool = False, to_go_on: bool = True) -> State:
-    """A workdir's newest sound checkpoint, laid out like `state`, whose own arrays are freed to make room."""
-    return from_parts(state, *_read_in_place_of(workdir, to_parts(state, with_base, to_go_on)))
+def restore(
+    workdir: epath.Path, state: State, with_base: bool = False, to_go_on: bool = True, step: int | str | None = None
+) -> State:
+    """The checkpoint that `read` gives, laid out like `state`, whose own arrays are freed to make room."""
+    return from_parts(state, *_read_in_place_of(workdir, to_parts(state, with_base, to_go_on), step))
 
 
-def _read_in_place_of(workdir: epath.Path, parts: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    on_devices = {name: part for name, part in parts.items() if name != MEMORY}
+def _read_in_place_of(
+    workdir: epath.Path, parts: dict[str, Any], step: int | str | None = None
+) -> tuple[int, dict[str, Any]]:
+    on_devices = {name: part for name, part in parts.items() if name not in MEMORIES}
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), on_devices)
     free(on_devices)
-    return read(workdir, parts | like)
+    return read(workdir, parts | like, step)

@@ -1,12 +1,14 @@
 """The run: resume or warm up, then evaluate, save and step until done."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from envs.protocol import Unavailable
 from rl.defaults import compute_type
 from rl.run import hosts
 from rl.run.alarms import Alarms
+from rl.run.best import best_step
 from rl.run.checkpoints import Checkpoints
 from rl.run.metrics import Metrics, kind
 from rl.run.profiler import profiled
@@ -33,12 +35,13 @@ def run(
     def due(every: int) -> bool:
         return state.step in (0, settings.steps) or bool(every and state.step % every == 0)
 
-    def record(row: Metrics, episodes: Sequence[Episode] = ()) -> Metrics:
+    def record(row: Metrics, batches: Mapping[str, Sequence[Episode]]) -> Metrics:
         def write() -> None:
-            if episodes and settings.log.episodes_every and (kind(row) == "eval" or due(settings.log.episodes_every)):
-                writer.add_episodes(kind(row), state.step, episodes)
+            if settings.log.episodes_every and (kind(row) == "eval" or due(settings.log.episodes_every)):
+                for split, episodes in batches.items():
+                    writer.add_episodes(split, state.step, episodes)
             writer.add_row(row)
-            watch(row, episodes)
+            watch(row, batches.get("train", ()))
 
         row = {"step": state.step, **row}
         hosts.on_first(write)
@@ -53,17 +56,19 @@ def run(
         hosts.on_first(lambda: begin(state.step if resumed else None))
         rows = hosts.on_first(lambda: writer.rewind(state.step if resumed else -1))
         alarms = Alarms(compute_type(settings), [row for row in rows if kind(row) == "train"])
-        evaluated = {row["step"] for row in rows if kind(row) == "eval"}
+        evaluations = {row["step"]: row for row in rows if kind(row) == "eval"}
         for state, row in () if resumed else trainer.warm_up(state):  # noqa: B007, B020
-            record(row)
+            record(row, {})
 
         try:
             while True:
-                if due(settings.eval.every) and state.step not in evaluated:
-                    row, episodes = trainer.evaluate(state)
+                if due(settings.eval.every) and state.step not in evaluations:
+                    row, batches = trainer.evaluate_by_split(state)
                     if row:
-                        record(row, episodes)
-                if due(settings.checkpoint.every):
+                        evaluations[state.step] = record(row, batches)
+                candidates = {*checkpoints.steps(), state.step}
+                checkpoints.best.step = hosts.on_first(partial(best_step, list(evaluations.values()), candidates))
+                if due(settings.checkpoint.every) or checkpoints.best.step == state.step:
                     checkpoints.save(state)
                 if state.step == 0:  # So a run that has stored a step always has a checkpoint.
                     checkpoints.wait()
@@ -71,7 +76,7 @@ def run(
                     return state
                 with profiled(writer.path, state.step + 1 == settings.log.profile_step):
                     state, row, episodes = trainer.step(state)
-                alarms.check(record(row, episodes), episodes)
+                alarms.check(record(row, {"train": episodes}), episodes)
         except (Interrupted, Unavailable):
             checkpoints.save(state)
             raise

@@ -20,9 +20,10 @@ Metrics = dict[str, float]
 """Numbers by name: a line of `metrics.jsonl`."""
 CALL_ERRORS = typing.get_args(CallError)
 BUILT_IN = re.compile(
-    r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|blind_calls|malformed|no_signal|pass@\d+"
-    r"|episodes|failed|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
-    r"|(credit|critic|lag|eval|eval_sampled|warmup|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
+    r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|blind_calls|malformed|no_signal"
+    r"|(pass|majority)@\d+|episodes|failed|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
+    r"|(credit|critic|curriculum|lag|eval|eval_sampled|warmup)/.*"
+    r"|(by|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
 )
 """The names that a row uses itself. An environment's metric with such a name is logged as `metrics/NAME`."""
 TRUE, REPLACED = "true/", "replaced/"
@@ -73,7 +74,7 @@ def summarise(episodes: Sequence[Episode], frozen: Collection[str] = ()) -> dict
     """
     row: Metrics = {}
     for seat in sorted({episode.seat for episode in episodes if episode.seat}):
-        own = _means([episode for episode in episodes if episode.seat == seat])
+        own = means([episode for episode in episodes if episode.seat == seat])
         row |= {f"seat/{seat}/{name}": value for name, value in own.items()}
     learning = [episode for episode in episodes if episode.seat not in frozen]
     return (_summary(learning) if learning else {}) | row
@@ -83,7 +84,7 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     calls = [call for episode in episodes for turn in episode.turns for call in turn.calls]
     errors, ends = Counter(call.error for call in calls), Counter(episode.end for episode in episodes)
     row = {
-        **_means(episodes),
+        **means(episodes),
         **{f"end/{end}": ends[end] / len(episodes) for end in typing.get_args(End)},
         **{f"faults/{error}": errors[error] for error in CALL_ERRORS if errors[error] or error != "unanswered"},
         "faults/clipped": sum(episode.clipped for episode in episodes),
@@ -95,12 +96,12 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, float]:
     shares["malformed"] = miswritten / len(calls) if calls else None
     row |= {name: share for name, share in shares.items() if share is not None}
     for suite in sorted({episode.suite for episode in episodes} - {""}):
-        part = _means([episode for episode in episodes if episode.suite == suite])
+        part = means([episode for episode in episodes if episode.suite == suite])
         row.update({f"suite/{suite}/{name}": value for name, value in part.items()})
     return row
 
 
-def _means(episodes: Sequence[Episode]) -> dict[str, float]:
+def means(episodes: Sequence[Episode]) -> dict[str, float]:
     """A metric is a mean over the episodes that have it, and those that failed. Rewards are over the valid ones."""
     valid = [episode for episode in episodes if episode.valid]
     row = {

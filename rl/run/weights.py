@@ -17,18 +17,18 @@ from rl.update.body import Body
 
 
 def trained_weights(
-    workdir: str | os.PathLike, files: ModelFiles, body: Body, seat: str | None = None
+    workdir: str | os.PathLike, files: ModelFiles, body: Body, seat: str | None = None, step: int | str | None = None
 ) -> tuple[int, Params]:
-    """A run's newest step, and the weights of its policy or of a seat on the body's mesh, with adapters merged in."""
+    """A run's step, by default its newest, and the weights of its policy or of a seat, with adapters merged in."""
     stored = load_config(workdir)
     model = Model(**stored["model"])
     body = dataclasses.replace(body, lora_rank=model.lora_rank)
     part = _weights_part(stored.get("seats", {}), seat)
     like = {part: body.params} | ({"base": body.base} if model.stores_base else {})
-    step, found = checkpoints.read(locate(workdir), like)
+    number, found = checkpoints.read(locate(workdir), like, step)
     frozen = load_params(files, body.model, stored["seed"]) if model.lora_rank and not model.stores_base else None
     base.check(locate(workdir), base.describe(files, frozen))
-    return step, body.merge(found.get("base", frozen), found[part])
+    return number, body.merge(found.get("base", frozen), found[part])
 
 
 def _weights_part(seats: Mapping[str, Any], seat: str | None) -> str:
@@ -50,5 +50,5 @@ def with_weights_of(policy: Policy, model: Model, seat: str | None = None) -> Po
             raise ValueError(f"The run in {model.init} was trained with model.{key}={was!r}, and this run has {now!r}.")
     field = "base" if model.lora_rank else "params"
     free(getattr(policy, field))
-    _, weights = trained_weights(str(model.init), policy.files, policy.body, seat)
+    _, weights = trained_weights(str(model.init), policy.files, policy.body, seat, model.init_step)
     return dataclasses.replace(policy, **{field: weights})

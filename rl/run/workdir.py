@@ -105,7 +105,7 @@ def episode_files(workdir: str | os.PathLike, split: str = "*") -> dict[epath.Pa
 
 
 def load_episodes(workdir: str | os.PathLike, step: int | None = None, split: str = "train") -> list[Episode]:
-    """The stored episodes of one step, by default the last. `split` is "train" or "eval"."""
+    """The stored episodes of one step, by default the last. `split` is "train", "eval" or "eval_sampled"."""
     files = {step: path for path, step in episode_files(workdir, split).items()}
     if (path := files.get(max(files, default=0) if step is None else step)) is None:
         raise ValueError(f"{workdir} has no {split} episodes of step {step}. Stored steps: {sorted(files)[-20:]}.")

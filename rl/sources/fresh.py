@@ -1,6 +1,6 @@
 """The usual source: the current weights play a step's tasks to the end."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from envs.protocol import Suite
 from rl.policy import play
@@ -12,23 +12,32 @@ from sampling.settings import Request
 
 
 class Fresh:
-    """The step decides the tasks and their randomness. A further `attempt` at a step has other ones."""
+    """The step decides the tasks and their randomness. A further `attempt` at a step has other ones.
 
-    def __init__(self, settings: Settings, suite: Suite, interrupted: Callable[[], bool]) -> None:
-        self.settings, self.suite, self.interrupted = settings, suite, interrupted
+    `choose` may give the places of the next step's tasks instead.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        suite: Suite,
+        interrupted: Callable[[], bool],
+        choose: Callable[[State], list[int]] | None = None,
+    ) -> None:
+        self.settings, self.suite, self.interrupted, self._choose = settings, suite, interrupted, choose
 
     def __call__(self, state: State) -> tuple[State, list[Episode]]:
         return state, self.play(state, range(self.settings.batch.tasks))
 
     def play(self, state: State, groups: Iterable[int], attempt: int = 0) -> list[Episode]:
         """Some groups of the step that follows a state."""
-        requests = self.requests(state.step + 1, groups, attempt)
+        requests = self.requests(state.step + 1, groups, attempt, self._choose(state) if self._choose else ())
         return play(state.policy, requests, interrupted=self.interrupted, others=state.seats)
 
-    def requests(self, step: int, groups: Iterable[int], attempt: int = 0) -> list[Request]:
+    def requests(self, step: int, groups: Iterable[int], attempt: int = 0, places: Sequence[int] = ()) -> list[Request]:
         """One for each episode of some groups."""
         settings, suite = self.settings, self.suite
-        places = batch_places(len(suite.train), settings.seed, f"train {attempt}", step, settings.batch.tasks)
+        places = places or batch_places(len(suite.train), settings.seed, f"train {attempt}", step, settings.batch.tasks)
         draw = settings.seed, "train", step, attempt
         return [
             Request(suite.env, suite.train[places[group]], group, sample, draw, settings.forks, seats=settings.seats)

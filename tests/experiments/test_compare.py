@@ -13,11 +13,16 @@ from scipy import stats
 from envs import Replay, Suite
 from experiments import runs
 from experiments.compare import compare, main, redraw
+from experiments.comparison.arms import read_arms
+from experiments.comparison.figure import score_figure
+from experiments.comparison.summary import by_label
 from experiments.config import load_config, to_settings
-from experiments.resuming.stored_config import to_json
+from experiments.resuming.stored_config import credit_name, to_json
 from rl.credit import mt_grpo
+from rl.credit.presets import resolve
 from rl.run.workdir import Writer, load_episodes, load_metrics, locate
 from tests.helpers import tiny
+from tests.helpers.remembering import running
 
 FINAL = {"grpo_or": [0.1, 0.4, 0.25], "tree_mt_grpo:forks.tree=2": [0.5, 0.75, 0.7]}
 ARMS = {"grpo_or": "grpo_or", "tree_mt_grpo:forks.tree=2": {"credit": "tree_mt_grpo", "forks.tree": 2}}
@@ -178,3 +183,52 @@ def test_compare_keeps_the_arms_and_seeds_that_it_is_not_asked_for(finished):
     whole = compare(load_config("smoke", NO_MODEL), ARMS, finished)
     assert compare(load_config("smoke", NO_MODEL), {"grpo_or": "grpo_or"}, finished, seeds=1) == whole
     assert len(json.loads((finished / "results.json").read_text())["runs"]) == 6
+
+
+def test_arms_on_the_command_line_may_have_arguments_or_be_the_users_own():
+    credits = (
+        "gdpo(weights={'a': 1, 'b': 2}):batch.group=4, tests.helpers.remembering.running,rl.credit.hgpo(history=1)"
+    )
+    first, second, third = read_arms(load_config("smoke"), credits, []).values()
+    assert first == {"credit": "gdpo(weights={'a': 1, 'b': 2})", "batch.group": 4} and second == {"credit": running}
+    assert resolve(first["credit"]).trajectory.keywords == {"weights": {"a": 1, "b": 2}}
+    assert third["credit"].turn.keywords["history"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("reward_to_go(gama=0.9)", "reward_to_go takes gamma"),
+        ("reward_to_go(gamma=2)", "out of range"),
+        ("reward_to_go(gamma=print(1))", "expected NAME"),
+        ("mine.py:credit", "MODULE.NAME"),
+        ("nowhere.credit", "No module named 'nowhere'"),
+        ("tests.helpers.remembering.missing", "no attribute 'missing'"),
+    ],
+)
+def test_a_credit_that_is_written_wrongly_gets_a_message(text, message):
+    with pytest.raises(ValueError, match=message):
+        resolve(load_config("smoke", [("credit", text)]).credit)
+
+
+def test_the_figure_has_each_arms_interval_against_what_it_spent_under_its_own_name(finished):
+    for path in finished.glob("seed-*/*/metrics.jsonl"):
+        spent = {"tokens/decode": 100 * (1 + int(path.parts[-3][-1])), "time/step": 9.0, "time/compile": 2.0}
+        rows = [{"step": step, "nonfinite": 0, "format": 1, **spent} for step in (1, 2, 3)]
+        first, last = path.read_text().splitlines()
+        path.write_text("\n".join([first, *map(json.dumps, rows), last]) + "\n")
+    table = compare(load_config("smoke", NO_MODEL), ARMS, finished, against="time", names={"grpo_or": "GRPO $1"})
+    assert "GRPO $1" in cells(table) and (finished / "figure.pdf").read_bytes().startswith(b"%PDF")
+    arms = by_label(json.loads((finished / "results.json").read_text())["runs"])
+    for against, end in {"steps": 3, "episodes": 48, "tokens": 600, "time": 21}.items():
+        (panel,) = score_figure(arms, "eval/exact_match", against).axes
+        np.testing.assert_allclose(panel.lines[0].get_xydata(), [[0, 0.125], [end, 0.25]])
+    highest = panel.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert highest == pytest.approx(stats.t.interval(0.95, 2, 0.25, stats.sem(FINAL["grpo_or"]))[1])
+    with pytest.raises(ValueError, match="would make two arms alike"):
+        redraw(finished, names=dict.fromkeys(ARMS, "same"))
+
+
+def test_the_configs_own_credit_is_called_by_its_function():
+    assert credit_name(to_json(tiny.settings(credit=running))["credit"]) == "less_the_running_mean"
+    assert credit_name(to_json(tiny.settings(credit=lambda group: group.logp))["credit"]) == "custom"

@@ -1,4 +1,4 @@
-"""Credits with a memory, and a config whose run KILL_AT kills as that step is sampled."""
+"""Credits with a memory, and a config with one and a curriculum, whose run KILL_AT kills as that step is sampled."""
 
 import os
 import signal
@@ -48,6 +48,7 @@ def killer(state, episodes):
 def get_config():
     config = uneven.get_config()
     config.credit = Credit(reads_both, init=both_memories, update=both_updated, sketch=fitted().sketch)
+    config.curriculum = "still_differing"
     config.steps, config.stages, config.checkpoint.every = 4, (killer,), 1
-    config.sampling.deterministic, config.eval.tasks = True, 0
+    config.sampling.deterministic, config.eval.tasks, config.batch.tasks = True, 0, 3
     return config

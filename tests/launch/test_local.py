@@ -240,7 +240,7 @@ def test_a_reward_model_trains_and_pays_on_two_hosts_as_on_one(start, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_credits_memory_survives_a_kill_and_is_the_same_on_two_hosts(start, tmp_path):
+def test_the_memory_of_a_credit_and_a_curriculum_survives_a_kill_and_is_the_same_on_two_hosts(start, tmp_path):
     config, alone = f"--config={HELPERS / 'remembering.py'}", {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
     whole, killed, two = (tmp_path / name for name in ("whole", "killed", "two"))
     ends(start("experiments.train", config, f"--workdir={whole}", env=alone), 0)
@@ -251,5 +251,5 @@ def test_a_credits_memory_survives_a_kill_and_is_the_same_on_two_hosts(start, tm
 
     for steps in (2, 4):  # The second launch resumes.
         ends(launch(start, two, config, f"--config.steps={steps}"), 0)
-    for part in ("params", "credit_memory"):
+    for part in ("params", "credit_memory", "curriculum"):
         assert tiny.distance(stored_arrays(two, 4)[part], stored_arrays(whole, 4)[part]) < 1e-5, part

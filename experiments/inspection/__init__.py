@@ -1,0 +1,1 @@
+"""What `experiments.inspect` looks at, and the problems that it can name."""

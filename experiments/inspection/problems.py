@@ -1,0 +1,162 @@
+"""What would stop a run from learning. Each check gives its problems, with what to change."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from envs.protocol import EARLIER, Suite, Task
+from experiments.inspection.scripted import Opening
+from rl.groups import by_group
+from rl.run.alarms import broken_tools
+from rl.settings import Settings
+from rl.stages.success import success_of
+from sampling.episode import POLICY_FAULT, Episode
+
+MANY = 0.25
+"""The share of episodes or calls from which being cut is a problem. A policy that has yet to learn cuts some."""
+MOST = 0.5
+MISWRITTEN = "malformed", "unknown_tool", "bad_arguments"
+
+
+class Problem(NamedTuple):
+    """A short name, what was seen, and the remedy."""
+
+    name: str
+    seen: str
+    remedy: str
+
+
+def in_both_splits(settings: Settings, suite: Suite) -> Iterator[Problem]:
+    """A game's tasks are all of its deals, and it is judged on just those."""
+    if settings.seats and list(suite.train) == list(suite.eval):
+        return
+    # Where many tasks ask one question, it is their `info` that tells them apart.
+    is_generic = len({task.question for task in suite.train}) <= len(suite.train) / 2
+
+    def identity(task: Task) -> tuple[str, str]:
+        details = task.info if is_generic else task.info.get(EARLIER)
+        return " ".join(task.question.casefold().split()), json.dumps(details, sort_keys=True, default=str)
+
+    trained = set(map(identity, suite.train))
+    if shared := [task for task in suite.eval if identity(task) in trained]:
+        yield Problem(
+            "Tasks are in both splits",
+            f"{len(shared)} of {len(suite.eval)} held-out tasks are trained on, such as {shared[0].question!r:.80}.",
+            "Have `suite` leave them out of its training tasks, or the held-out scores will be too high.",
+        )
+
+
+def long_prompts(openings: Sequence[Opening]) -> Iterator[Problem]:
+    if long := [one for one in openings if one.is_too_long]:
+        seen = f"{len(long)} of {len(openings)} prompts do not fit, so their tasks are left out. {long[0].error}"
+        yield Problem("Prompts are too long", seen, "Raise sampling.max_context.")
+
+
+def cut_turns(settings: Settings, episodes: Sequence[Episode]) -> Iterator[Problem]:
+    limits = settings.sampling
+
+    def limit_met(episode: Episode) -> str | None:
+        last = episode.turns[-1] if episode.turns else None
+        if episode.end == "length" and last is not None:
+            return "max_context" if last.reply.context + last.reply.tokens >= limits.max_context else "max_turn_tokens"
+        if episode.end == "turns":
+            return "max_turns" if last is not None and last.calls else None
+        return "max_context" if episode.end in ("context", "prompt") else None
+
+    met = Counter(map(limit_met, episodes))
+    for key, name, what, share in (
+        ("max_turn_tokens", "Replies are cut", "end with a reply that was cut", MANY),
+        ("max_context", "The context fills up", "run out of context", MANY),
+        ("max_turns", "Turns run out", "use their last turn for a call, and so never answer", MOST),
+    ):
+        if met[key] > share * len(episodes):
+            remedy = f"Raise sampling.{key}, which is {getattr(limits, key)}."
+            yield Problem(name, f"{met[key]} of {len(episodes)} episodes {what}.", remedy)
+    calls, clipped = sum(len(turn.calls) for e in episodes for turn in e.turns), sum(e.clipped for e in episodes)
+    if clipped > MOST * max(calls, 1):
+        remedy = f"Raise sampling.max_result_tokens, which is {limits.max_result_tokens}, or return less."
+        yield Problem("Results are cut", f"{clipped} of {calls} results of calls were cut.", remedy)
+
+
+def bad_calls(episodes: Sequence[Episode], openings: Sequence[Opening]) -> Iterator[Problem]:
+    calls = [call for episode in episodes for turn in episode.turns for call in turn.calls]
+    miswritten = [call for call in calls if call.error in MISWRITTEN]
+    teach = "Set warmup.steps, with demonstrations that make such calls, or choose a larger model.name."
+    if len(miswritten) > MOST * len(calls):
+        seen = f"{len(miswritten)} of {len(calls)} calls could not be run. One was told {miswritten[0].result!r:.200}."
+        yield Problem("Calls do not parse", seen, teach)
+    for warning, detail in broken_tools(episodes).items():
+        yield Problem("A tool fails", warning + detail, "Mend the tool.")
+    offered = next((one for one in openings if one.tools), None)
+    if offered and not calls:
+        seen = f"None of {len(episodes)} episodes calls {' or '.join(offered.tools)}."
+        if all(tool in offered.text for tool in offered.tools):
+            yield Problem("No tool is called", seen, teach)
+        else:
+            yield Problem("The prompt does not name the tool", seen, "Set template.guide=True, or set warmup.steps.")
+
+
+def failures(episodes: Sequence[Episode], quiet: Sequence[Episode]) -> Iterator[Problem]:
+    """A policy will often say nothing, so a reward must bear that even if these samples never did."""
+    remedy = "Mend it, so that it returns a number for any reply. `transcript.answer` is None where there is none."
+    for own, which in ((episodes, "episodes"), (quiet, "episodes with empty replies")):
+        if failed := [episode for episode in own if episode.error and episode.end != "prompt"]:
+            is_reward = "reward" in str(failed[0].error).partition(":")[0].lower()
+            seen = f"{len(failed)} of {len(own)} {which} were not scored. {failed[0].error}"
+            yield Problem(*(("A reward raises", seen, remedy) if is_reward else ("Episodes fail", seen, "Mend that.")))
+            return
+
+
+def constant_rewards(episodes: Sequence[Episode], scripted: Sequence[Episode]) -> Iterator[Problem]:
+    """A reward may be the same in a few samples by chance, so it must also be the same for right and empty replies.
+
+    A turn reward counts only where calls were made: many games have one that they seldom use.
+    """
+    paid, has_calls = defaultdict(set), any(turn.calls for episode in episodes for turn in episode.turns)
+    for episode in (episode for episode in (*episodes, *scripted) if episode.error is None):
+        for name, value in (episode.paid() if has_calls else episode.rewards).items():
+            paid[name].add(value)
+    sampled = {name for episode in episodes for name in episode.paid()} - {POLICY_FAULT}
+    for name in sorted(name for name in sampled if len(paid[name]) == 1):
+        tried = ", and in scripted ones with right and with empty replies" if scripted else ""
+        seen = f"{name!r} is {min(paid[name]):g} in every sampled episode{tried}."
+        yield Problem("A reward never varies", seen, "Check what it reads. A constant teaches nothing.")
+
+
+def ties(episodes: Sequence[Episode]) -> Iterator[Problem]:
+    groups = by_group(episodes)
+    if any(episode.valid for episode in episodes) and not has_signal(episodes):
+        scores = [score for episode in episodes if (score := success_of(episode)) is not None]
+        harder = "Choose harder tasks, or raise sampling.temperature."
+        easier = "Raise warmup.steps or batch.group, add easier tasks, or pay for steps on the way."
+        remedy = harder if scores and np.mean(scores) >= MOST else easier
+        yield Problem("All groups tie", f"In each of {len(groups)} groups, every advantage is 0.", remedy)
+
+
+def has_signal(episodes: Sequence[Episode]) -> bool:
+    return any(np.any(episode.annotations["advantage"]["values"]) for episode in episodes)
+
+
+def paid_silence(
+    episodes: Sequence[Episode], silences: Sequence[Sequence[Episode]], examples: Sequence[Episode]
+) -> Iterator[Problem]:
+    """Saying nothing must not count as a success, nor earn more than trying does."""
+    remedy = "Have the reward refuse an empty or missing answer, and keep costs below what an attempt can earn."
+    answered = [e for e in episodes if e.error is None and any(turn.reply.text.strip() for turn in e.turns)]
+    for quiet in ([episode for episode in own if episode.error is None] for own in silences):
+        best = max((e.reward() for e in (*answered, *examples) if e.error is None), default=np.inf)
+        solved = [e for e in quiet if (success_of(e) or 0) >= 1 or 0 < best <= e.reward()]
+        earned, tried = (np.mean([e.reward() for e in own] or [np.nan]) for own in (quiet, answered))
+        if solved:
+            seen = (
+                f"Saying nothing earns {solved[0].reward():g} on task {solved[0].task.id!r}, as a right answer would."
+            )
+        elif earned > tried + 1e-6:
+            seen = f"Saying nothing earns {earned:.3g} on average, and the policy's attempts earn {tried:.3g}."
+        else:
+            continue
+        yield Problem("Not answering pays", seen, remedy)
+        return

@@ -1,0 +1,28 @@
+"""Scores by kind of task for evaluations that did not log them, from the episodes that they stored."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from rl.kinds import scores_by_kind
+from rl.run.metrics import kind
+from rl.run.workdir import episode_files, load_config, load_episodes, load_metrics
+
+
+def metrics_by_kind(workdir: epath.Path, columns: Sequence[str]) -> list[dict[str, Any]]:
+    """A workdir's rows. Each evaluation has its scores by these columns, if it can."""
+    rows = load_metrics(workdir)
+    if not columns:
+        return rows
+    frozen = [seat for seat, role in load_config(workdir).get("seats", {}).items() if role == "frozen"]
+    evaluations = [row for row in rows if kind(row) == "eval"]
+    for split in ("eval", "eval_sampled"):
+        stored = set(episode_files(workdir, split).values())
+        for row in (row for row in evaluations if row["step"] in stored):
+            episodes = [e for e in load_episodes(workdir, row["step"], split) if e.seat not in frozen]
+            row |= {f"{split}/{name}": value for name, value in scores_by_kind(episodes, columns).items()}
+    if evaluations and not any("/by/" in name for row in evaluations for name in row):
+        logging.getLogger(__name__).warning("%s stored no held-out episodes, so it has no scores by kind.", workdir)
+    return rows

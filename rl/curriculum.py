@@ -1,0 +1,145 @@
+"""`config.curriculum`: each step draws its tasks by weights that earlier steps have taught it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from envs.protocol import Suite, Task
+from rl.credit.calls import call_preset
+from rl.credit.levels import within
+from rl.groups import by_group
+from rl.kinds import check_columns, kind_of
+from rl.run import hosts
+from rl.run.metrics import Metrics
+from rl.settings import Settings
+from rl.state import State
+from sampling.episode import Episode
+
+__all__ = ["Curriculum", "still_differing"]
+
+EVEN_SHARE = 0.1
+"""The share of all draws that ignores the weights, so that no task is dropped for good."""
+PRIOR_VISITS = 0.5
+"""What `still_differing` knows of a task from the others counts for this many visits."""
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    """Three pure functions of a memory, which is any pytree of NumPy arrays. A task is known by its place.
+
+    Attributes:
+        init: `(training tasks) -> memory`.
+        update: `(memory, place, episodes) -> memory`, for each group that a step played. It keeps the arrays' shapes.
+        weights: `(memory) -> [tasks]`. A task is drawn about in proportion to its weight.
+    """
+
+    init: Callable[[Sequence[Task]], Any]
+    update: Callable[[Any, int, Sequence[Episode]], Any]
+    weights: Callable[[Any], np.ndarray]
+
+
+def still_differing(fade: float = 0.7, by: str | None = None) -> Curriculum:
+    """Weighs a task by the spread of the total rewards in its recent groups. A group that ties teaches nothing.
+
+    Until a task has been played, it is taken to be like the others, or like those of its kind.
+
+    Args:
+        fade: What a task's earlier visits still count for, after each new one.
+        by: A column of `Task.info`. Without it, nothing is gained until tasks come a second time.
+    """
+    return Curriculum(partial(no_visits, by=by), partial(with_visit, fade=within("fade", fade)), expected_spreads)
+
+
+def no_visits(tasks: Sequence[Task], *, by: str | None) -> dict[str, np.ndarray]:
+    check_columns(tasks, [by] if by else [], "still_differing's `by`")
+    _, kinds = np.unique([kind_of(task, by) if by else "" for task in tasks], return_inverse=True)
+    visits, spreads = np.zeros((2, len(tasks)), np.float32)
+    return {"kinds": kinds.astype(np.int32), "visits": visits, "spreads": spreads}
+
+
+def with_visit(memory: Mapping, place: int, episodes: Sequence[Episode], *, fade: float) -> Mapping:
+    rewards = [episode.reward() for episode in episodes if episode.valid]
+    if len(rewards) < 2:
+        return memory
+    visits, spreads = memory["visits"].copy(), memory["spreads"].copy()
+    visits[place] = fade * visits[place] + 1
+    spreads[place] = fade * spreads[place] + np.std(rewards)
+    return {**memory, "visits": visits, "spreads": spreads}
+
+
+def expected_spreads(memory: Mapping) -> np.ndarray:
+    kinds, visits, spreads = memory["kinds"], memory["visits"], memory["spreads"]
+    # Each task that was played counts once, however often it was drawn.
+    own, was_played = spreads / np.maximum(visits, 1), visits > 0
+    of_all = own.sum() / max(was_played.sum(), 1)
+    of_kind = (np.bincount(kinds, own) + of_all) / (np.bincount(kinds, was_played) + 1)
+    return (spreads + PRIOR_VISITS * of_kind[kinds]) / (visits + PRIOR_VISITS)
+
+
+PRESETS = {"still_differing": still_differing}
+
+
+def resolve(curriculum: object) -> Curriculum:
+    """The `Curriculum` for what a config says."""
+    found = call_preset(curriculum, PRESETS, "curriculum") if isinstance(curriculum, str) else curriculum
+    if not isinstance(found, Curriculum):
+        raise ValueError(f"curriculum={curriculum!r:.80} is not valid: expected {', '.join(PRESETS)} or a Curriculum.")
+    return found
+
+
+class Tutor:
+    """Keeps `State.curriculum`, and draws by it. The first host's results count."""
+
+    def __init__(self, settings: Settings, suite: Suite) -> None:
+        self._settings, self._tasks = settings, suite.train
+        self._curriculum = resolve(settings.curriculum)
+
+    def start(self) -> Any:
+        """The memory of step 0."""
+        return hosts.on_first(lambda: jax.tree.map(np.asarray, self._curriculum.init(self._tasks)))
+
+    def places(self, state: State) -> list[int]:
+        """The tasks of the next step. None comes twice, unless there are too few."""
+        if (memory := state.curriculum) is None:
+            raise ValueError("This config's curriculum chooses the tasks. Pass curriculum=state.curriculum.")
+        random, size = np.random.default_rng([self._settings.seed, state.step + 1]), self._settings.batch.tasks
+        chances = hosts.on_first(lambda: self._chances(memory))
+        return random.choice(len(chances), size, replace=size > len(chances), p=chances).tolist()
+
+    def __call__(self, state: State, episodes: Sequence[Episode]) -> tuple[State, Metrics]:
+        """The state with a memory that has seen a step's episodes."""
+
+        def update() -> tuple[Any, Metrics]:
+            memory = state.curriculum
+            for group in by_group(episodes):
+                for place in self._places[group[0].task.id, group[0].task.question]:
+                    memory = jax.tree.map(np.asarray, self._curriculum.update(memory, place, group))
+            if _layout(memory) != _layout(state.curriculum):
+                raise ValueError(f"Curriculum.update returned {_layout(memory)}; expected {_layout(state.curriculum)}.")
+            return memory, {"curriculum/tasks": float(1 / np.sum(self._chances(memory) ** 2))}
+
+        memory, metrics = hosts.on_first(update)
+        return state.replace(curriculum=memory), metrics
+
+    @cached_property
+    def _places(self) -> Mapping[tuple[str, str], list[int]]:
+        places = defaultdict(list)
+        for place, task in enumerate(self._tasks):
+            places[task.id, task.question].append(place)
+        return places
+
+    def _chances(self, memory: Any) -> np.ndarray:
+        weights, count = np.asarray(self._curriculum.weights(memory), float), len(self._tasks)
+        if weights.shape != (count,) or not np.all(np.isfinite(weights) & (weights >= 0)):
+            raise ValueError(f"Curriculum.weights gave {weights!r:.80}; expected {count} finite numbers from 0.")
+        shares = weights / weights.sum() if weights.any() else np.full(count, 1 / count)
+        return (1 - EVEN_SHARE) * shares + EVEN_SHARE / count
+
+
+def _layout(memory: Any) -> Any:
+    return jax.tree.map(lambda x: f"{jax.dtypes.result_type(x)}{list(x.shape)}", memory)

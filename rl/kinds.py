@@ -1,0 +1,57 @@
+"""Kinds of task: the values of a column of `Task.info`, by which held-out scores are given."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from envs.chat.messages import folded
+from envs.protocol import EARLIER, Task
+from rl.run.metrics import Metrics, means, pass_at_k
+from sampling.episode import Episode
+
+MOST_KINDS = 50
+NO_VALUE = "(none)"
+
+
+def kind_of(task: Task, column: str) -> str:
+    """A task's value in a column, as text. Letter case and the spaces around a name or a value make no difference."""
+    value = next((value for name, value in task.info.items() if folded(name) == folded(column)), None)
+    if isinstance(value, float) and value.is_integer():  # A data frame turns 2 into 2.0.
+        value = int(value)
+    text = json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list | dict) else value
+    return NO_VALUE if value is None or value != value else folded(text) or NO_VALUE
+
+
+def columns_of(tasks: Iterable[Task]) -> list[str]:
+    """The names in some tasks' `info`."""
+    return sorted({folded(name) for task in tasks for name in task.info} - {EARLIER})
+
+
+def check_columns(tasks: Sequence[Task], columns: Iterable[str], key: str) -> None:
+    """Refuses a column that no task has, or whose values are too many to be kinds."""
+    for column in columns:
+        if folded(column) not in (known := columns_of(tasks)):
+            raise ValueError(
+                f"{key} names {column!r}, but the tasks' info has {', '.join(known) or 'no columns'}. "
+                "load_tasks keeps the columns that its argument `info` names."
+            )
+        if (count := len({kind_of(task, column) for task in tasks})) > MOST_KINDS:
+            raise ValueError(f"{key} names {column!r}, which has {count} values; expected at most {MOST_KINDS} kinds.")
+
+
+def scores_by_kind(episodes: Sequence[Episode], columns: Iterable[str]) -> Metrics:
+    """Means over the episodes of each kind, as `by/COLUMN/KIND/NAME`."""
+    parts = defaultdict(list)
+    for column in dict.fromkeys(map(folded, columns)):
+        for episode in episodes:
+            parts[f"by/{_one_part(column)}/{_one_part(kind_of(episode.task, column))}"].append(episode)
+    row: Metrics = {}
+    for prefix, own in sorted(parts.items()):
+        scores = {"tasks": len({episode.group for episode in own}), **means(own), **pass_at_k(own)}
+        row |= {f"{prefix}/{name}": value for name, value in scores.items()}
+    return row
+
+
+def _one_part(name: str) -> str:
+    """A slash parts the name of a metric, so a look-alike stands in for it."""
+    return name.replace("/", "\N{DIVISION SLASH}")
