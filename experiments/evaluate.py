@@ -13,10 +13,11 @@ from ml_collections import ConfigDict
 from envs.protocol import Unavailable
 from experiments import cli, runs
 from experiments.config import to_settings
-from experiments.outputs import later_evaluations
 from experiments.outputs.answers import answers_table
 from experiments.resuming.rebuilt_config import TO_PLAY
+from experiments.resuming.stored_config import to_json
 from rl.evaluation import evaluate
+from rl.run import later_evaluations
 from rl.run.alarms import Once
 from rl.run.checkpoints import saved_steps
 from rl.run.workdir import locate, replace
@@ -34,7 +35,7 @@ def _write(flags: argparse.Namespace, settings: Settings, step: int, row: Mappin
     path = locate(flags.out) if flags.out else None
     try:
         if flags.workdir:
-            folder = later_evaluations.store(locate(flags.workdir), settings, step, row, batches)
+            folder = later_evaluations.store(locate(flags.workdir), to_json(settings), step, row, batches)
             print(f"Evaluation: {folder}", file=sys.stderr)
             path = path or locate(flags.workdir) / f"answers-{folder.name}.csv"
     except OSError as error:

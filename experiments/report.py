@@ -14,7 +14,6 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from experiments import cli
-from experiments.outputs import later_evaluations
 from experiments.outputs.episode_pages import SPLITS, Batch, stored_batches, write_pages
 from experiments.outputs.stored_kinds import metrics_by_kind
 from experiments.resuming import history
@@ -22,7 +21,8 @@ from experiments.resuming.stored_config import credit_name
 from experiments.viewer import render, view
 from rl.groups import by_group
 from rl.kinds import check_columns
-from rl.run.best import best_step
+from rl.run import later_evaluations
+from rl.run.best import best_checkpoint
 from rl.run.checkpoints import saved_steps
 from rl.run.metrics import REPLACED, TRUE, kind, measure_of
 from rl.run.workdir import episode_files, load_config, load_episodes, locate, replace
@@ -89,7 +89,7 @@ def write_report(workdir: str | os.PathLike, *, by: Sequence[str] = (), steps: C
         ends=evaluations[:1] + evaluations[1:][-1:],
         scores=_table_rows(evaluations),
         kinds=_kinds_table(evaluations),
-        best=best_step(rows, saved_steps(path)),
+        best=best_checkpoint(path, saved_steps(path)),
         code=[version for version in history.CODE.read(path) if version["changed"]],
         rates=history.CHANGES.read(path),
         sections={

@@ -7,7 +7,8 @@ import pytest
 
 from tests.helpers import ROOT
 
-NOTEBOOKS = ["credit", "tool"]
+NOTEBOOKS = {"credit": "exact_match", "tool": "exact_match", "memory": "before it has learned"}
+"""Each, with some words that its viewer shows."""
 
 
 def path(name):
@@ -38,5 +39,5 @@ def test_a_notebook_runs_and_trains(name, tmp_path):
     }
     NotebookClient(notebook, timeout=600).execute(cwd=str(tmp_path), env={**os.environ, **variables})
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("exact_match" in data.get("text/html", "") for data in shown)
+    assert any(NOTEBOOKS[name] in data.get("text/html", "") for data in shown)
     assert any("(ceiling)" in data.get("text/plain", "") for data in shown) == (name == "credit")

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -25,7 +26,7 @@ def installed_from_a_wheel(folder):
 
 
 @pytest.mark.slow
-def test_it_ends_with_a_served_policy_that_uses_the_tool(tmp_path):
+def test_it_leads_to_a_served_policy_that_uses_the_tool_and_to_a_figure(tmp_path):
     wheel, site = installed_from_a_wheel(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         page = (ROOT / "docs/tutorial.md").read_text().replace("8000", str(free.getsockname()[1]))
@@ -37,18 +38,24 @@ def test_it_ends_with_a_served_policy_that_uses_the_tool(tmp_path):
     options = {"cwd": folder, "env": env, "stdout": subprocess.PIPE, "text": True}
 
     def run(words):
-        return subprocess.run([sys.executable, *words], check=True, **options).stdout
+        began, shown = time.monotonic(), subprocess.run([sys.executable, *words], check=True, **options).stdout
+        print(shown, f"{shlex.join(words)} took {time.monotonic() - began:.0f} s", flush=True)
+        return shown
 
-    train, evaluate, serve, ask, export = map(shlex.split, re.findall(r"^\$ python (.*)", page, re.M))
+    commands = map(shlex.split, re.findall(r"^\$ python (.*)", page, re.M))
+    inspect, train, evaluate, export, serve, ask, compare = commands
     assert run(["-c", "import rl; print(rl.__file__)"]).startswith(str(site))
-    print(run(train))
-    assert json.loads(run(evaluate).splitlines()[-1])["eval/exact_match"] >= 0.9
-    assert all((folder / path).exists() for path in re.findall(r"`(runs/[^`]+)`", page))
+    assert "Nothing was found" in run(inspect)
+    run(train)
+    scores = {row["step"]: row["eval/close"] for row in map(json.loads, run(evaluate).splitlines())}
+    best = max(scores, key=lambda step: (scores[step], step))
+    assert list(scores) == [0, 2, 4, 6] and scores[best] >= 0.9
+    assert f"Wrote step {best} " in run(export) and (folder / "orders-model/config.json").exists()
     with subprocess.Popen([sys.executable, *serve], **options) as server:
         try:
             assert any(line.startswith("Serving at") for line in server.stdout)
-            assert "Lima" in run(ask)
+            assert "10.2" in run(ask)
         finally:
             server.terminate()
-    run(export)
-    assert (folder / "orders-model/config.json").exists()
+    assert "Outcome only" in run(compare)
+    assert all((folder / path).exists() for path in re.findall(r"`(runs/[^`]+)`", page))

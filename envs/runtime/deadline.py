@@ -233,7 +233,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_threads.reset)
 
 
-def in_background(job: Callable[[], None]) -> None:
+def in_background(job: Callable[[], object]) -> None:
     """Runs `job` at once on a daemon thread. Starting a thread costs more than most rewards, so idle ones are reused.
 
     The threads of `concurrent.futures` will not do: one that hangs keeps the process from ending.

@@ -19,7 +19,7 @@ from experiments.report import scores
 from experiments.resuming import checks, history
 from experiments.resuming.code_hashes import METHOD, Hashes, code_hashes
 from experiments.resuming.stored_config import contrast, credit_name, differences, settled, to_json
-from rl.run.best import best_step
+from rl.run.best import best_checkpoint
 from rl.run.checkpoints import saved_steps
 from rl.run.metrics import kind, measure_of
 from rl.run.migration import kept_defaults
@@ -131,7 +131,7 @@ def finish(trial: Trial, warmup: Trial) -> None:
     if shares and not load_metrics(trial.path) and not checks.last_step(trial.path):
         _branch(warmup, trial)
     _train(trial)
-    is_needed = not trial.settings.steps or best_step(load_metrics(trial.path), saved_steps(trial.path)) == 0
+    is_needed = not trial.settings.steps or best_checkpoint(trial.path, saved_steps(trial.path)) == 0
     if shares and not is_needed and (copied := trial.path / "checkpoints" / "0").exists():
         copied.rmtree()
 

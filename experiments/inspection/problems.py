@@ -122,7 +122,7 @@ def constant_rewards(episodes: Sequence[Episode], scripted: Sequence[Episode]) -
     sampled = {name for episode in episodes for name in episode.paid()} - {POLICY_FAULT}
     for name in sorted(name for name in sampled if len(paid[name]) == 1):
         tried = ", and in scripted ones with right and with empty replies" if scripted else ""
-        seen = f"{name!r} is {min(paid[name]):g} in every sampled episode{tried}."
+        seen = f"{name!r} is {paid[name].pop():g} in every sampled episode{tried}."
         yield Problem("A reward never varies", seen, "Check what it reads. A constant teaches nothing.")
 
 

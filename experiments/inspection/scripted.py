@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from envs.formats import Tagged, Terse
 from envs.protocol import Suite, Task
@@ -61,7 +61,8 @@ def silences(suite: Suite, openings: Sequence[Opening], chat: Chat, limits: Samp
 
 def examples(suite: Suite, openings: Sequence[Opening], chat: Chat, limits: Sampling) -> list[Episode]:
     """Episodes that give a task's accepted answer at once, and any demonstrations."""
-    scripts = [(one.task, [one.answer.format(one.task.answers[0])]) for one in openings if one.task.answers]
+    known = [one for one in openings if one.task.answers]
+    scripts: list[tuple[Task, Any]] = [(one.task, [one.answer.format(one.task.answers[0])]) for one in known]
     if suite.demonstrate:
         random = Random(0)
         scripts += [(one.task, suite.demonstrate(one.task, random)) for one in openings for _ in range(4)]

@@ -62,7 +62,7 @@ def page(title: str, episodes: Sequence[Episode], back: bool = True) -> str:
     choices: dict[str, dict[str, list[Episode]]] = defaultdict(lambda: defaultdict(list))
     for heading, label, episode in _labels([episode for episode in episodes if not episode.probe]):
         choices[heading][label].append(episode)
-    numbers, tags = {}, defaultdict(list)
+    numbers, tags = dict[tuple[str, str], int](), defaultdict(list)
     for heading, by_label in choices.items():
         for label, own in by_label.items():
             numbers[heading, label] = len(numbers)

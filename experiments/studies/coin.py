@@ -103,7 +103,7 @@ class _Track:
             return trainer.evaluate(state)[0][WON]
 
         curve = [(0, kept(self._folder / f"start-{keys['data.split']}-{settings.seed}.json", won))]
-        turns, tokens = [], 0.0
+        turns, tokens = list[float](), 0.0
         while state.step < settings.steps and curve[-1][1] < TARGET:
             state, row, _ = trainer.step(state)
             turns, tokens = [*turns, round(row["turns"], 2)], tokens + row["tokens/decode"]

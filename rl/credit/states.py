@@ -129,8 +129,8 @@ def hgpo(history: int = 2, alpha: float = 1.0, gamma: float = 0.95) -> Credit:
     """
     if not (isinstance(history, int) and 0 <= history <= 16):
         raise ValueError(f"history={history!r} is out of range; expected a whole number from 0 to 16.")
-    options = {"alpha": within("alpha", alpha, high=16), "gamma": within("gamma", gamma)}
-    return Credit(centered_total, partial(by_histories, history=history, **options))
+    alpha, gamma = within("alpha", alpha, high=16), within("gamma", gamma)
+    return Credit(centered_total, partial(by_histories, history=history, alpha=alpha, gamma=gamma))
 
 
 def by_histories(

@@ -14,10 +14,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from rl.run import hosts
-from rl.run.best import best_step
+from rl.run.best import best_checkpoint
 from rl.run.checkpoint_layout import MEMORIES, from_parts, to_parts
 from rl.run.faults import may_heal
-from rl.run.workdir import FORMAT, check_format, load_metrics
+from rl.run.workdir import FORMAT, check_format
 from rl.state import State, free
 
 DAMAGE = re.compile(r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE)\b|Zstd|ZSTD|was not found in the checkpoint")
@@ -112,8 +112,8 @@ def chosen_step(workdir: epath.Path, step: int | str) -> int:
     """The step of a saved checkpoint, given its number or "best"."""
     saved = sorted(saved_steps(workdir))
     if step == "best":
-        if (best := best_step(load_metrics(workdir), saved)) is None:
-            raise ValueError(f"No checkpoint of {workdir} was evaluated in training, so none is best. It has {saved}.")
+        if (best := best_checkpoint(workdir, saved)) is None:
+            raise ValueError(f"No checkpoint of {workdir} has been evaluated, so none is best. It has {saved}.")
         return best
     if str(step) not in map(str, saved):
         raise ValueError(f"{workdir} has no checkpoint of step {step!r}; expected 'best' or one of {saved}.")

@@ -13,9 +13,10 @@ from experiments import evaluate, export, report, runs, serve, train
 from experiments.config import load_config, to_settings
 from experiments.resuming.rebuilt_config import EVERYTHING, TO_PLAY, rebuilt_config
 from experiments.resuming.stored_config import differences, to_json
+from rl.run import later_evaluations
 from rl.run import workdir as files
 from rl.run.best import best_step
-from rl.run.checkpoints import saved_steps
+from rl.run.checkpoints import chosen_step, saved_steps
 from tests.helpers import tiny
 
 LEVELS = "Easy", "easy ", "a/b <i>", None
@@ -110,6 +111,7 @@ def test_scores_go_by_kind_whatever_the_letter_case_and_sampled_episodes_are_sto
 
 
 def test_every_checkpoint_is_evaluated_into_the_report_and_the_best_is_exported(run, command, tmp_path):
+    assert "Wrote step 2" in command(export, f"--workdir={run}", f"--out={tmp_path / 'best'}", "--step=Best")
     lines = command(evaluate, "--config=mine", f"--workdir={run}", "--step=all").splitlines()
     assert [json.loads(line)["step"] for line in lines] == [2, 3, 4]
     assert "held out, greedy, by evaluate, step 3" in (run / "report.html").read_text()
@@ -117,7 +119,18 @@ def test_every_checkpoint_is_evaluated_into_the_report_and_the_best_is_exported(
         rows = list(csv.DictReader(file))[:3]
     predictions = [row["prediction"] for row in rows]
     assert rows[0]["majority"] == max(predictions, key=predictions.count)
-    assert "Wrote step 2" in command(export, f"--workdir={run}", f"--out={tmp_path / 'best'}", "--step=Best")
+
+
+def test_later_evaluations_of_another_size_choose_the_best_only_if_they_cover_every_checkpoint(run):
+    def best_after(scores, **changes):
+        for step, score in scores.items():
+            row = {"eval/tasks": 100, "eval/exact_match": score}
+            later_evaluations.store(files.locate(run), files.load_config(run) | changes, step, row, {})
+        return chosen_step(files.locate(run), "best")
+
+    assert best_after({2: 0.0, 3: 0.0, 4: 1.0}, data={"path": "another task"}) == 2
+    assert best_after({3: 0.6, 4: 0.5}) == 2
+    assert best_after({2: 0.4}) == 3
 
 
 def test_the_report_gives_scores_by_a_column_that_the_run_did_not_log(run, command):
