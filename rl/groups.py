@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from rl.credit import Group
+from rl.credit.levels import first_memory
 from rl.credit.presets import resolve
 from rl.credit.turns import reward_to_come
 from sampling.episode import Episode, with_cause
@@ -18,14 +19,15 @@ Shape = tuple[int, int, int]
 """(G, K, T)."""
 Assign = Callable[[Sequence[Episode]], list[np.ndarray]]
 """Gives a number to each policy token of each episode of a batch."""
+MemoryOf = Callable[[Episode], Any]
 FEW_TOKENS = 1024
 """Under limits that allow more, groups are padded to a power of two, so that a credit is compiled for few shapes."""
 
 
 class AssignWithMemory(Protocol):
-    """An `Assign` that also takes a `State.memory`."""
+    """An `Assign` that may be told the memory for each episode's group. Without that, a credit has its first."""
 
-    def __call__(self, episodes: Sequence[Episode], memory: Any = None) -> list[np.ndarray]: ...
+    def __call__(self, episodes: Sequence[Episode], memory_of: MemoryOf | None = None) -> list[np.ndarray]: ...
 
 
 def largest_shape(group: int, forks: Forks, limits: Sampling) -> Shape:
@@ -156,7 +158,7 @@ def assigner(credit: str | Callable, shape: Shape | None = None) -> AssignWithMe
     """`advantages` under one credit, for groups that fit a `shape`."""
     resolved = resolve(credit)
     compiled = _compiled_preset(credit) if isinstance(credit, str) else _compiled(resolved)
-    return _by_token(compiled, shape, resolved.least_valid)
+    return _by_token(compiled, shape, resolved.least_valid, first_memory(resolved) if resolved.init else None)
 
 
 def target_assigner(credit: str | Callable, shape: Shape | None = None) -> Assign:
@@ -174,15 +176,18 @@ def _compiled_preset(name: str) -> Callable[[Group], Any]:
     return _compiled(resolve(name))
 
 
-def _by_token(compiled: Callable[[Group], Any], shape: Shape | None, least_valid: int) -> AssignWithMemory:
-    """Applies a function to each group that has enough valid episodes. The others get 0."""
+def _by_token(
+    compiled: Callable[[Group], Any], shape: Shape | None, least_valid: int, first: Any = None
+) -> AssignWithMemory:
+    """Applies a function to each group that has enough valid episodes. The others get 0. `first` is a memory."""
 
-    def assign(episodes: Sequence[Episode], memory: Any = None) -> list[np.ndarray]:
+    def assign(episodes: Sequence[Episode], memory_of: MemoryOf | None = None) -> list[np.ndarray]:
         found = {episode: np.zeros(len(episode.policy_tokens("turn")), np.float32) for episode in episodes}
         padding = padded_shape(episodes, shape)
+        no_info = {name: np.zeros(padding[:2], np.float32) for e in episodes for t in e.turns for name in t.info or ()}
         for group in credited_groups(episodes, least_valid):
-            own = memory if memory is None or group[0].seat is None else memory[group[0].seat]
-            padded = to_group(group, padding).replace(memory=own)
+            padded, memory = to_group(group, padding), memory_of(group[0]) if memory_of else first
+            padded = padded.replace(turn_info={**no_info, **padded.turn_info}, memory=memory)
             try:
                 table = np.asarray(compiled(padded))
             except KeyError as error:

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from envs.protocol import Suite
 from rl.credit import Group
-from rl.credit.levels import first_memory, updated_memory
+from rl.credit.levels import first_memory, is_spoilt, updated_memory
 from rl.credit.presets import resolve
-from rl.groups import by_group, largest_shape, padded_shape, to_group
+from rl.groups import MemoryOf, by_group, largest_shape, padded_shape, to_group
 from rl.run import hosts
 from rl.run.metrics import Metrics
 from rl.settings import Settings
@@ -20,39 +21,51 @@ from sampling.settings import player_of
 
 
 class Remember:
-    """Starts and updates `State.memory`. In a game, each seat that learns has a memory of its own."""
+    """Starts and updates `State.memory`.
 
-    def __init__(self, settings: Settings) -> None:
+    Each seat of a game and each suite of a mixture has rewards of its own, and so a memory under its name.
+    """
+
+    def __init__(self, settings: Settings, suite: Suite) -> None:
         self._settings, self._credit = settings, resolve(settings.credit)
         self._shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
-        self._seats = settings.seats_played_by("policy", "own")
         self._update = jax.jit(lambda memory, groups: updated_memory(self._credit, memory, groups))
+        seats = settings.seats_played_by("policy", "own") or [None]
+        suites = sorted({str(task.info.get("suite", "")) for task in suite.train}) if self._credit.init else []
+        self._names = [_name(seat, own) for seat in seats for own in suites]
 
     def start(self) -> Any:
         """The memory of step 0, or None if the credit has none."""
         if self._credit.init is None:
             return None
-        memory = hosts.on_first(lambda: jax.device_get(first_memory(self._credit)))
-        return dict.fromkeys(self._seats, memory) if self._seats else memory
+        first = hosts.on_first(lambda: jax.device_get(first_memory(self._credit)))
+        return self._as_one(dict.fromkeys(self._names, first))
 
-    def check(self, memory: Any) -> None:
-        """Refuses to go on without a memory that the credit needs, since it would act as at step 0."""
-        if self._credit.init and memory is None:
-            raise ValueError("This credit has a memory, which a state holds. Call advantages(episodes, state).")
+    def memory_of(self, state: State | None) -> MemoryOf | None:
+        """What finds each episode's memory in a state."""
+        if self._credit.init is None:
+            return None
+        by_name = self._by_name(state)
+        return lambda episode: by_name[_name(*episode.kind)]
 
     def __call__(self, state: State, episodes: Sequence[Episode]) -> tuple[State, Metrics]:
         """The state with a memory that has seen some episodes, which its weights must have sampled."""
         if self._credit.init is None:
             return state, {}
-        self.check(state.memory)
-        if not self._seats:
-            memory = self._learned(state, state.memory, episodes)
-            return state.replace(memory=memory), self._metrics("", memory)
         memories, metrics = {}, Metrics()
-        for seat in self._seats:
-            memories[seat] = self._learned(state, state.memory[seat], [e for e in episodes if e.seat == seat])
-            metrics |= self._metrics(f"seat/{seat}/", memories[seat])
-        return state.replace(memory=memories), metrics
+        for name, memory in self._by_name(state).items():
+            memories[name] = self._learned(state, memory, [e for e in episodes if _name(*e.kind) == name])
+            shown = self._credit.metrics(memories[name]) if self._credit.metrics else {}
+            metrics |= {"/".join(filter(None, ("credit", name, key))): float(value) for key, value in shown.items()}
+        return state.replace(memory=self._as_one(memories)), metrics
+
+    def _by_name(self, state: State | None) -> dict[str, Any]:
+        if state is None or state.memory is None:
+            raise ValueError("This credit has a memory, which a state holds. Call advantages(episodes, state).")
+        return {name: state.memory if self._names == [""] else state.memory[name] for name in self._names}
+
+    def _as_one(self, by_name: dict[str, Any]) -> Any:
+        return by_name[""] if self._names == [""] else by_name
 
     def _learned(self, state: State, memory: Any, episodes: Sequence[Episode]) -> Any:
         if not (groups := by_group(episodes)):
@@ -68,15 +81,15 @@ class Remember:
 
         def update() -> Any:
             learned = jax.device_get(self._update(memory, _stacked(list(map(padded, groups)))))
-            if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(learned)):
-                raise ValueError(f"The credit's memory has NaN at step {state.step + 1}. Try rl.credit.check_credit.")
+            if is_spoilt(memory, learned):
+                raise ValueError(f"The credit's memory is not finite at step {state.step + 1}. Try check_credit.")
             return learned
 
         return hosts.on_first(update)
 
-    def _metrics(self, prefix: str, memory: Any) -> Metrics:
-        shown = self._credit.metrics(memory) if self._credit.metrics else {}
-        return {f"{prefix}credit/{name}": float(value) for name, value in shown.items()}
+
+def _name(seat: str | None, suite: str) -> str:
+    return "/".join(filter(None, (seat, suite)))
 
 
 def _table(group: Sequence[Episode], sketches: Mapping[Episode, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

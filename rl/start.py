@@ -117,7 +117,7 @@ def _check_annotations(settings: Settings) -> None:
     if settings.critic.level == "token":
         annotations["token_value"] = blank
     try:
-        jax.eval_shape(credit, Group(blank.astype(int), {}, {}, annotations=annotations))
+        jax.eval_shape(credit.at(), Group(blank.astype(int), {}, {}, annotations=annotations))
     except Exception as error:
         if isinstance(error, MissingAnnotation) and not (settings.annotate or settings.stages):
             raise

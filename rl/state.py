@@ -39,7 +39,7 @@ class State(flax.struct.PyTreeNode):
     Attributes:
         players: The usual one is named `SHARED`. In a game, a seat with weights of its own gives them its name.
         unfinished: Under `sampling.staleness`, the groups that have begun and are not yet trained on; -1 pads.
-        memory: That of a credit which has one, on the host. In a game it goes by seat.
+        memory: That of a credit which has one, on the host. In a game or a mixture it goes by seat or suite.
         curriculum: The memory of `config.curriculum`, on the host.
     """
 

@@ -66,7 +66,7 @@ class Trainer:
         self._fresh = Fresh(settings, suite, interrupted, self._tutor.places if self._tutor else None)
         self._stale = Stale(self._fresh)
         self._assign = assigner(settings.credit, largest_shape(settings.batch.group, settings.forks, settings.sampling))
-        self._remember = Remember(settings)
+        self._remember = Remember(settings, suite)
         stages = {name: timing(name)(stage) for name, stage in make_stages(settings, suite).items()}
         self.run = Run(
             source=self._stale if settings.sampling.staleness else self._fresh,
@@ -119,9 +119,7 @@ class Trainer:
 
         A credit with a memory needs the `state` that holds it.
         """
-        memory = None if state is None else state.memory
-        self._remember.check(memory)
-        assign = whitening(self.settings, partial(self._assign, memory=memory))
+        assign = whitening(self.settings, partial(self._assign, memory_of=self._remember.memory_of(state)))
         return within_seats(self.settings, assign)(episodes)
 
     def update(
@@ -156,7 +154,7 @@ class Trainer:
         self._stale.close()
 
     def _raw_credit(self, state: State, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        return within_seats(self.settings, partial(self._assign, memory=state.memory))(episodes)
+        return within_seats(self.settings, partial(self._assign, memory_of=self._remember.memory_of(state)))(episodes)
 
     def _summarise(self, state: State, episodes: list[Episode]) -> Metrics:
         no_signal = len(silent_groups(episodes, self._raw_credit(state, episodes))) / self.settings.batch.tasks

@@ -5,7 +5,6 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -187,10 +186,14 @@ def scored_turn(reply: Reply, step: Step, state: str = "") -> ScoredTurn:
 
 
 def _info(step: Step) -> dict[str, float]:
-    for name, value in step.info.items():
-        if not (isinstance(value, Real | np.bool_) and abs(value) <= LARGEST_REWARD):
+    given = {} if step.info is None else step.info
+    if not isinstance(given, Mapping):
+        raise Refused(f"Step.info is {given!r:.60}; expected numbers by name.")
+    for name, value in given.items():
+        is_number = np.isscalar(value) or getattr(value, "shape", None) == ()
+        if not (is_number and np.asarray(value).dtype.kind in "biuf" and abs(float(value)) <= LARGEST_REWARD):
             raise Refused(f"Step.info[{name!r}] is {value!r:.60}; expected a number within ±{LARGEST_REWARD:g}.")
-    return {name: float(value) for name, value in step.info.items()}
+    return {name: float(value) for name, value in given.items()}
 
 
 def finished(request: Request, turns: Sequence[ScoredTurn], end: End, outcome: Outcome, **fields: Any) -> Episode:

@@ -62,22 +62,26 @@ class _TextWorld(Env):
     def __init__(self, rules: _Rules, task: Task) -> None:
         self._rules, self._simulator = rules, rules.start(task)
         self._paid = 0.0
+        self._read: set[str] = set()
 
     def reset(self) -> Prompt:
         scene = self._simulator.scene
         goal = {"role": "system", "content": self._simulator.goal}
-        return Prompt([goal, self._message(scene)], state=_state(scene))
+        return Prompt([goal, self._message(scene)], state=self._state(scene))
 
     def step(self, reply: Reply, clip: Clip) -> Step:
         if reply.cut:
             return Step(info={"score": self._simulator.scene.score})
-        scene = self._simulator.play(move_of(reply))
+        is_reading = (move := move_of(reply)).startswith("read ") and move in self._simulator.scene.moves
+        scene = self._simulator.play(move)
+        if is_reading and self._rules.history:
+            self._read.add(scene.observation)
         info = {"score": scene.score}
         if scene.is_over:
             return Step(info=info)
         rewards = {"step": self._collect()} if self._rules.pay == "turn" else {}
         if self._rules.history:
-            return Step([self._message(scene)], rewards=rewards, state=_state(scene), info=info)
+            return Step([self._message(scene)], rewards=rewards, state=self._state(scene), info=info)
         return Step(prompt=self.reset(), rewards=rewards, info=info)
 
     def score(self, end: End) -> Outcome:
@@ -98,10 +102,9 @@ class _TextWorld(Env):
         moves = f"\nValid moves: {', '.join(scene.moves)}" if self._rules.list_moves else ""
         return {"role": "user", "content": scene.observation.strip() + moves}
 
-
-def _state(scene: Scene) -> str:
-    """The observation is part of it, since reading a recipe changes what the player knows and nothing else."""
-    return state_name(scene.observation, scene.room, scene.inventory, scene.score)
+    def _state(self, scene: Scene) -> str:
+        """Reading a recipe changes what the player knows and nothing else, so that is part of it."""
+        return state_name(scene.observation, scene.room, scene.inventory, scene.score, sorted(self._read))
 
 
 def _parameters(options: Mapping[str, Any]) -> str:

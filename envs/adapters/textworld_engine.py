@@ -58,7 +58,8 @@ class Engine:
         if not token:
             raise Refused(f"Java did not start TextWorldExpress, and exited with {self.process.wait()}.")
         in_background(self.process.stdout.read)  # What it prints would fill the pipe.
-        connection = self._py4j.GatewayParameters(port=int(port), auth_token=token)
+        # The few Java objects live as long as the process, and freeing one would call Java from any thread.
+        connection = self._py4j.GatewayParameters(port=int(port), auth_token=token, enable_memory_management=False)
         self._java = self._py4j.JavaGateway(gateway_parameters=connection).jvm
         self._lock = threading.Lock()
         self.idle: dict[tuple[str, str], list[Any]] = defaultdict(list)

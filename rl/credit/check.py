@@ -10,7 +10,7 @@ import numpy as np
 
 from envs.runtime.user_code import users_line
 from rl.credit.group import Group, validate
-from rl.credit.levels import Credit, first_memory, updated_memory
+from rl.credit.levels import Credit, first_memory, is_spoilt, updated_memory
 from rl.credit.presets import needs_argument, resolve
 from rl.credit.variations import example, pad, pay, take, with_invalid
 
@@ -24,8 +24,8 @@ def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None 
 
     Args:
         credit: Anything that `config.credit` takes. A function `(group) -> [G, T]` is checked as it is, unmasked.
-        group: A group with three or more valid episodes to vary, for a credit that reads rewards or annotations by
-            name. `rl.to_groups` makes one from episodes. The default has every field, and the presets' annotations.
+        group: A group with three or more valid episodes to vary, for a credit that reads rewards, info or annotations
+            by name. `rl.to_groups` makes one from episodes. The default has all that the presets read.
     """
     function = credit if callable(credit) and needs_argument(credit) else resolve(credit)
     group = example() if group is None else group
@@ -36,7 +36,7 @@ def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None 
         findings = _all_findings(function, take(group, np.flatnonzero(group.valid)))
     except Exception as error:
         hint = (
-            "If it reads rewards or annotations by name, pass a group that has them: "
+            "If it reads rewards, info or annotations by name, pass a group that has them: "
             "check_credit(credit, rl.to_groups(rl.load_episodes(workdir))[0])."
         )
         raise ValueError(f"The credit raises {_brief(error)}\n{hint}") from error
@@ -45,34 +45,34 @@ def check_credit(credit: str | Credit | Callable[..., Any], group: Group | None 
 
 
 def _all_findings(function: Callable[[Group], Any], group: Group) -> list[str]:
-    findings = list(_findings(function, group))
-    if isinstance(function, Credit) and function.init:
-        findings += _memory_findings(function, group)
-        findings = findings or list(_findings(function.at(_remembered(function, [group] * 2, steps=3)), group))
-    return findings
+    if not (isinstance(function, Credit) and function.init):
+        return list(_findings(function, group))
+    findings = [*_findings(function.at(), group), *_memory_findings(function, group)]
+    return findings or list(_findings(function.at(_remembered(function, [group] * 2, steps=3)), group))
 
 
 def _memory_findings(credit: Credit, group: Group) -> Iterator[str]:
-    def learned(*groups: Group) -> np.ndarray:
-        return np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(_remembered(credit, groups))])
+    def learned(group: Group) -> np.ndarray:
+        return _flat(_remembered(credit, [group] * 2))
 
-    size = len(group.turn)
-    expected, extra = learned(group, group), with_invalid(group)
-    if _differ(learned(group, group), expected):
+    expected, extra = learned(group), with_invalid(group)
+    if _differ(learned(group), expected):
         yield "chance: two calls of update on one batch differ. Keep a count in the memory, and make a key from it."
         return
-    unscored = [learned(*[pay(extra, ~extra.valid, reward)] * 2) for reward in (0.0, 100.0, np.nan)]
+    unscored = [learned(pay(extra, ~extra.valid, reward)) for reward in (0.0, 100.0, np.nan)]
     for case, memory in {
         "an ordinary batch": expected,
-        "a batch whose rewards are all equal": learned(*[pay(group, group.valid, 0.0)] * 2),
-        "a batch with no valid episode": learned(*[group.replace(valid=np.zeros(size, bool))] * 2),
+        "a batch whose rewards are all equal": learned(pay(group, group.valid, 0.0)),
+        "a batch with no valid episode": learned(group.replace(valid=np.zeros(len(group.turn), bool))),
         "a batch with an invalid episode whose rewards are NaN": unscored[-1],
     }.items():
-        if np.isnan(memory).any():
-            yield f"NaN: update puts NaN in the memory for {case}. Guard divisions, and mask with jnp.where."
+        if is_spoilt(_flat(first_memory(credit)), memory):
+            yield f"NaN: update gives NaN or infinity for {case}. Guard divisions, and mask with jnp.where."
             break
     if any(_differ(memory, expected) for memory in unscored[:2]):
         yield "leak: an invalid episode changes the memory. Take statistics over groups.valid only."
+    if _differ(learned(pad(group)), expected):
+        yield "width: more padding in K and T changes the memory. Count the turns of Group.turn_mask."
     try:
         jax.eval_shape(partial(updated_memory, credit), first_memory(credit), _batch(credit, [group] * 2))
     except Exception as error:
@@ -80,6 +80,10 @@ def _memory_findings(credit: Credit, group: Group) -> Iterator[str]:
     shown = credit.metrics(first_memory(credit)) if credit.metrics else {}
     if not (isinstance(shown, Mapping) and all(np.ndim(value) == 0 for value in shown.values())):
         yield f"metrics: it returns {shown!r:.60}; expected one number for each name."
+
+
+def _flat(memory: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(memory)])
 
 
 def _remembered(credit: Credit, groups: Sequence[Group], steps: int = 1) -> Any:
@@ -94,7 +98,9 @@ def _batch(credit: Credit, groups: Sequence[Group]) -> Group:
     stacked = jax.tree.map(lambda *x: np.stack(x), *groups)
     if not credit.sketch:
         return stacked
-    sketch = np.random.default_rng(0).normal(size=(len(groups[0].turn), groups[0].num_turns, credit.sketch))
+    # A generator for each episode, so that more episodes or turns leave the other sketches as they were.
+    shape = groups[0].num_turns, credit.sketch
+    sketch = np.stack([np.random.default_rng(episode).normal(size=shape) for episode in range(len(groups[0].turn))])
     return stacked.replace(annotations={**stacked.annotations, "sketch": np.stack([sketch] * len(groups))})
 
 

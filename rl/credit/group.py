@@ -37,9 +37,9 @@ class Group(struct.PyTreeNode):
         annotations: By name, whatever is impure or costly and so was computed beforehand.
         state: Equal ids mark turns taken in the same situation. Default: only the first turns are.
         node: Equal ids mark one sampled turn that episodes share by forking. Default: none is shared.
-        last_state: The state in which an episode ran out of turns or context; -1 after a true end, the default.
+        last_state: The state in which an episode ran out of turns or context; -1 after a true end or with none named.
         turn_info: By name, the environment's own numbers from `Step.info`; 0 where it gave none.
-        memory: What a credit with a memory has learned from earlier steps. `Credit` puts it here for its levels.
+        memory: What a credit with a memory has learned from earlier steps. A run puts it here for the levels.
     """
 
     turn: Int[Array, "G T"]
@@ -79,7 +79,7 @@ class Group(struct.PyTreeNode):
 
     def last_turn(self) -> Int[Array, "G"]:
         """The index of each episode's last turn; -1 if it has no policy token."""
-        return jnp.max(self.turn, axis=1)
+        return jnp.max(self._one().turn, axis=1)
 
     def turn_mask(self) -> Bool[Array, "G K"]:
         """The turns that valid episodes reached."""
@@ -87,11 +87,11 @@ class Group(struct.PyTreeNode):
 
     def token_mask(self) -> Bool[Array, "G T"]:
         """The policy tokens of valid episodes."""
-        return jnp.logical_and(self.turn >= 0, self.valid[:, None])
+        return jnp.logical_and(self._one().turn >= 0, self.valid[:, None])
 
     def turn_reward(self) -> Float[Array, "G K"]:
         """`r_k`, the sum of each turn's rewards; 0 for an invalid episode."""
-        zero = jnp.zeros((len(self.turn), self.num_turns))
+        zero = jnp.zeros((len(self._one().turn), self.num_turns))
         return add(jnp.stack([zero, *self.turn_rewards.values()], axis=-1), self.valid)
 
     def outcome_reward(self) -> Float[Array, "G"]:
@@ -100,7 +100,7 @@ class Group(struct.PyTreeNode):
 
     def total_reward(self) -> Float[Array, "G"]:
         """`R + sum_k r_k`; 0 for an invalid episode."""
-        zero = jnp.zeros(len(self.turn))
+        zero = jnp.zeros(len(self._one().turn))
         return add(jnp.column_stack([zero, *self.outcome_rewards.values(), *self.turn_rewards.values()]), self.valid)
 
     def annotation(self, name: str) -> Array:
@@ -109,6 +109,11 @@ class Group(struct.PyTreeNode):
             provider = PROVIDERS.get(name, "add a function that computes it to config.annotate")
             raise MissingAnnotation(f"This credit needs the annotation {name!r}, which the group lacks: {provider}.")
         return self.annotations[name]
+
+    def _one(self) -> "Group":
+        if self.turn.ndim != 2:
+            raise ValueError("These are several groups. Map over them, as in jax.vmap(Group.turn_mask)(groups).")
+        return self
 
 
 def validate(group: Group) -> None:

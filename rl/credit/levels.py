@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from rl.credit.group import Group, validate
@@ -69,7 +70,10 @@ class Credit:
         """Advantages: 0 on padding, on invalid episodes, and everywhere if too few episodes are valid."""
         validate(group)
         if self.init and group.memory is None:
-            group = group.replace(memory=first_memory(self))
+            raise ValueError(
+                "This credit has a memory, and the group holds none. Call credit.at(memory)(group), or credit.at() for "
+                "the first. To build on it in training, use credit.replace(...), which keeps its init and update."
+            )
         group = jax.tree.map(jnp.asarray, group)
         group = group.replace(valid=group.valid.astype(bool))
         advantage = _masked("trajectory", "[G]", self.trajectory(group), group.valid)
@@ -86,10 +90,11 @@ class Credit:
         """This credit with some levels swapped: `mt_grpo().replace(token=high_entropy().token)`."""
         return dataclasses.replace(self, **levels)
 
-    def at(self, memory: Any) -> "Credit":
-        """This credit as it is with one memory, such as a run's `state.memory`, for the viewer or an audit."""
+    def at(self, memory: Any = None) -> "Credit":
+        """This credit as it is with one memory, such as a run's `state.memory`, or else with its first."""
         if self.init is None:
-            raise ValueError("This credit has no memory, so it needs no `at`.")
+            return self
+        memory = first_memory(self) if memory is None else memory
         _check_like(first_memory(self), memory, "The memory")
         levels = (partial(_with_memory, level, memory) for level in (self.trajectory, self.turn, self.token))
         return Credit(*levels)  # type: ignore[arg-type]
@@ -116,6 +121,12 @@ def updated_memory(credit: Credit, memory: Any, groups: Group) -> Any:
     updated = jax.tree.map(jnp.asarray, credit.update(memory, groups))
     _check_like(memory, updated, "What Credit.update returned")
     return updated
+
+
+def is_spoilt(before: Any, after: Any) -> bool:
+    """Whether an update gave NaN or a new infinity. A memory may begin with one, as a running maximum does."""
+    pairs = zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)
+    return any(np.any(np.isnan(new) | (np.isinf(new) & (new != old))) for old, new in pairs)
 
 
 def _check_like(first: Any, memory: Any, name: str) -> None:

@@ -17,8 +17,8 @@ from rl.credit.pieces import center, keep, pool, standardize
 from rl.credit.trajectories import centered_total, standardized_total
 from rl.credit.turns import discounted_returns, states_of
 
-PRECISION = 1e-7
-"""Values are iterated until all that could still be added is this share of them."""
+PRECISION, MOST_ROUNDS = 1e-7, 10_000
+"""Values are iterated until no round changes one by this share of the largest."""
 EPSILON = 1e-6
 """What the authors of GraphGPO and HGPO add to a spread before they divide by it."""
 
@@ -48,44 +48,58 @@ def _graph(group: Group) -> _Graph:
 
 
 def state_graph(gamma: float = 0.9, best: bool = False) -> Credit:
-    """`z(Q)` among the turns from one state, where `Q = r + gamma V(next state)` is solved on the graph. A heuristic.
+    """`z(Q + P)` among the turns from one state, with both terms solved on the graph. A heuristic.
 
-    So a good move in a failed episode is paid, if another episode went on from there to win. A turn that is alone in
-    its state is compared with the other episodes' turns of its index, much as in `reward_to_go`. Outcomes count from
-    the group's worst, so that the discount never pays for putting a loss off. The trajectory level is not used.
+    `Q = r + V(next state)` is the reward to expect after a turn, where `V` is the mean `Q` from a state. So a good move
+    in a lost episode is paid, if another episode went on from there to win. The pull `P = gamma V_P(next state)` is the
+    range of the group's total rewards at the end of its best episodes. So a move that gets on beats one that leads
+    nowhere, and since only the best ends pull, reaching a worse one sooner never pays.
+
+    A turn that is alone in its state is compared with the other episodes' turns of its index, much as in
+    `reward_to_go`. The trajectory level is not used.
 
     Args:
-        gamma: Below 1, so that a move which leads nowhere is worse than one which gets on.
-        best: `V` is the largest `Q` from a state, and not their mean. That is too hopeful if moves have random results.
+        gamma: What is left of the pull one turn further from the end.
+        best: `V_P` is the largest `P` from a state, and not their mean. It is too hopeful if moves have random results.
     """
-    return Credit(centered_total, partial(by_graph_values, gamma=within("gamma", gamma, high=0.999), best=bool(best)))
+    return Credit(centered_total, partial(by_graph_values, gamma=within("gamma", gamma), best=bool(best)))
 
 
 def by_graph_values(group: Group, advantage: Float[Array, "G"], *, gamma: float, best: bool) -> Float[Array, "G K"]:
     graph, reached, state = _graph(group), group.turn_mask(), states_of(group)
-    outcome = group.outcome_reward() + pool("max", -group.outcome_reward(), group.valid)
+    outcome, total = center(group.outcome_reward(), group.valid), centered_total(group)
+    highest, lowest = pool("max", total, group.valid), -pool("max", -total, group.valid)
+    pull = jnp.where(highest - total <= 1e-4 * (highest - lowest), highest - lowest, 0.0)
+
     reward = jnp.pad(group.turn_reward(), ((0, 0), (0, 1))) + graph.is_last * outcome[:, None]
-    q = _solve(graph, keep(reward, graph.exists), gamma, best)[:, :-1]
+    by_edge = _solve(graph, reward, gamma=1.0, best=False) + _solve(graph, graph.is_last * pull[:, None], gamma, best)
+    value = by_edge[:, :-1]
 
     is_alone = pool("sum", reached, reached, state) == 1
-    by_index = standardize(jnp.where(reached, q, outcome[:, None]), group.valid)
-    return jnp.where(is_alone, by_index, standardize(q, reached, state))
+    by_index = standardize(jnp.where(reached, value, (outcome + pull)[:, None]), group.valid)
+    return jnp.where(is_alone, by_index, standardize(value, reached, state))
 
 
 def _solve(graph: _Graph, reward: Float[Array, "G K+1"], gamma: float, best: bool) -> Float[Array, "G K+1"]:
-    """The `Q` of each edge."""
+    """The value of each edge. Every episode ends, so the mean's values are finite even with no discount."""
+    reward = keep(reward, graph.exists)
     source = jnp.where(graph.exists, graph.source, graph.nodes).ravel()  # Segments out of range are dropped.
     leaving = jax.ops.segment_sum(jnp.ones(source.shape), source, graph.nodes)
 
-    def backed_up(_: int, q: Array) -> Array:
+    def backed_up(carry: tuple) -> tuple:
+        rounds, _, by_edge = carry
         if best:
-            value = jax.ops.segment_max(q.ravel(), source, graph.nodes)
+            by_node = jax.ops.segment_max(by_edge.ravel(), source, graph.nodes)
         else:
-            value = jax.ops.segment_sum(q.ravel(), source, graph.nodes) / jnp.maximum(leaving, 1)
-        return reward + gamma * jnp.where(leaving > 0, value, 0.0)[graph.target]
+            by_node = jax.ops.segment_sum(by_edge.ravel(), source, graph.nodes) / jnp.maximum(leaving, 1)
+        following = jnp.where(leaving > 0, by_node, 0.0)[graph.target]
+        return rounds + 1, by_edge, keep(reward + gamma * following, graph.exists)
 
-    rounds = math.ceil(math.log(PRECISION, gamma)) if gamma else 0
-    return jax.lax.fori_loop(0, rounds, backed_up, reward)
+    def still_changes(carry: tuple) -> Array:
+        rounds, before, now = carry
+        return (rounds < MOST_ROUNDS) & (jnp.abs(now - before).max() > PRECISION * jnp.abs(now).max())
+
+    return jax.lax.while_loop(still_changes, backed_up, (0, jnp.zeros_like(reward), reward))[2]
 
 
 def graph_gpo(weight: float = 1.0, gamma: float = 0.1) -> Credit:

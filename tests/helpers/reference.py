@@ -171,31 +171,33 @@ def from_state(group, state):
     return [(o, j) for o in group for j in range(o.n + 1) if o.state[j] == state]
 
 
-def graph_values(group, gamma, best):
-    """The Q of each turn. The mean's values solve a linear system, and the best's are iterated."""
-    worst = min(o.R for o in group)
+def graph_values(group, by_turn, at_end, gamma, best):
+    """The value of each turn. The mean's values solve a linear system, and the best's are iterated."""
 
     def edge(o, j):
-        return o.state[j], o.r[j] + (o.R - worst) * (following(o, j) == END), following(o, j)
+        return o.state[j], by_turn(o, j) + at_end(o) * (following(o, j) == END), following(o, j)
 
     edges = [edge(o, j) for o in group for j in range(o.n + 1)]
-    edges += [(o.last_state, o.R - worst, END) for o in group if o.last_state >= 0]
+    edges += [(o.last_state, at_end(o), END) for o in group if o.last_state >= 0]
     nodes = {node: n for n, node in enumerate({END, *(source for source, _, _ in edges)})}
     leaving = [[(r, nodes[target]) for source, r, target in edges if source == node] for node in nodes]
     if best:
         value = [0.0] * len(nodes)
-        for _ in range(250):
+        for _ in nodes:
             value = [max((r + gamma * value[target] for r, target in own), default=0.0) for own in leaving]
     else:
         moves = [[sum(target == n for _, target in own) / max(len(own), 1) for n in nodes.values()] for own in leaving]
         paid = [sum(r for r, _ in own) / max(len(own), 1) for own in leaving]
         value = np.linalg.solve(np.eye(len(nodes)) - gamma * np.array(moves), paid)
-    return lambda o, j: edge(o, j)[1] + gamma * value[nodes[following(o, j)]] if j <= o.n else o.R - worst
+    return lambda o, j: edge(o, j)[1] + gamma * value[nodes[following(o, j)]] if j <= o.n else at_end(o)
 
 
 def state_graph(group, e, k, t, gamma=0.9, best=False):
-    q, peers = graph_values(group, gamma, best), from_state(group, e.state[k])
-    return z(q(e, k), [q(o, j) for o, j in peers] if len(peers) > 1 else [q(o, k) for o in group])
+    highest, lowest = max(map(total, group)), min(map(total, group))
+    q = graph_values(group, lambda o, j: o.r[j], lambda o: o.R, 1.0, False)
+    p = graph_values(group, lambda o, j: 0.0, lambda o: (highest - lowest) * (total(o) == highest), gamma, best)
+    peers = found if len(found := from_state(group, e.state[k])) > 1 else [(o, k) for o in group]
+    return z(q(e, k) + p(e, k), [q(o, j) + p(o, j) for o, j in peers])
 
 
 def graph_gpo(group, e, k, t, weight=1.0, gamma=0.1):

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import rl
-from envs import Unavailable
+from envs import Reply, Step, Unavailable
 from rl.credit import dr_grpo, grpo_mr, token_discount
 from rl.groups import to_group
 from rl.run.alarms import Alarms
 from rl.run.metrics import pass_at_k, summarise
 from rl.stages.group_rewards import with_group_rewards
+from sampling.episode import ScoredTurn, scored_turn
 from tests.helpers import tiny
 from tests.helpers.episodes import episode
 
@@ -129,3 +130,10 @@ def test_a_steps_info_reaches_the_credit_and_changes_no_reward():
 def test_info_that_is_no_number_stops_the_run(value):
     with pytest.raises(Unavailable, match=r"Step\.info\['left'\] is"):
         tiny.policy().sample(partial(Measuring, info=lambda _: {"left": value}), tiny.TASKS[:1], seed=0)
+
+
+def test_info_that_only_another_task_of_the_batch_gave_is_zero():
+    told = (ScoredTurn(Reply(""), info={"near": 2}), scored_turn(Reply(""), Step(info=None)))
+    episodes = [episode(0, n, 0, turns=told) for n in range(2)] + [episode(1, n, 0) for n in range(2)]
+    credit = grpo_mr().replace(turn=lambda group, advantage: group.turn_info["near"])
+    assert [found[0] for found in rl.advantages(episodes, credit)] == [2, 2, 0, 0]

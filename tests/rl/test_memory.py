@@ -1,11 +1,14 @@
 """A credit's memory in a real run of the tiny model."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import rl
+from envs import Suite
 from experiments import runs
 from experiments.compare import compare
 from experiments.viewer import view
@@ -13,6 +16,7 @@ from rl.credit import Credit, check_credit, dr_grpo
 from rl.sketches import turn_sketches
 from sampling import Source
 from tests.helpers import tiny, whispers
+from tests.helpers.episodes import episode
 from tests.helpers.remembering import counted, no_episodes, running
 
 
@@ -44,8 +48,23 @@ def test_each_seat_has_a_memory_of_its_own():
     settings = tiny.settings(credit=running, seats={"ann": "policy", "bob": "policy"})
     trainer, state = tiny.started(settings, tiny.policy(), whispers.whispers())
     state, metrics, _ = trainer.step(state)
-    assert metrics["seat/ann/credit/total"] < 100 < 800 <= metrics["seat/bob/credit/total"]
+    assert metrics["credit/ann/total"] < 100 < 800 <= metrics["credit/bob/total"]
     assert max(map(abs, first_advantages(trainer.step(state)[2]))) < 10
+
+
+def test_each_suite_of_a_mixture_has_a_memory_of_its_own():
+    tasks = [dataclasses.replace(task, info={"suite": name}) for task, name in zip(tiny.TASKS, "ab", strict=False)]
+    trainer, state = tiny.started(tiny.settings(credit=running), tiny.policy(), Suite(tasks, [], tiny.Chatter))
+    state, _, first = trainer.step(state)
+    means = {name: np.mean([episode.reward() for episode in first if episode.suite == name]) for name in "ab"}
+    second = trainer.step(state)[2]
+    assert means["a"] != means["b"]
+    assert first_advantages(second) == pytest.approx([episode.reward() - means[episode.suite] for episode in second])
+
+
+def test_a_function_that_wraps_a_credit_with_a_memory_is_refused_since_that_would_never_learn():
+    with pytest.raises(ValueError, match="the group holds none"):
+        rl.advantages([episode(0, 0, 1), episode(0, 1, 0)], lambda group: running(group) / 2)
 
 
 @pytest.mark.slow
@@ -65,12 +84,12 @@ def test_sketches_have_the_inner_products_of_the_gradients_before_the_head():
     episodes = policy.sample(tiny.Chatter, tiny.TASKS[:1], 2, seed=0)
     sketches = turn_sketches(policy, episodes, size=4096)
     model, weights, gradients = policy.body.model, policy.weights(), []
-    for episode in episodes:
-        (segment,) = episode.segments
+    for played in episodes:
+        (segment,) = played.segments
         hidden = np.asarray(jax.jit(tiny.plain_hidden, static_argnums=0)(model, weights, jnp.array(segment.tokens)))
         table = np.asarray(weights[model.head_name])[: model.known] / 0.7
         slope = table[segment.tokens[1:]] - jax.nn.softmax(hidden[:-1] @ table.T) @ table
-        for turn in range(len(episode.turns)):
+        for turn in range(len(played.turns)):
             own = ((segment.source == Source.POLICY) & (segment.turn == turn))[1:]
             gradients.append((slope[own].T @ hidden[:-1][own]).ravel())
     exact, found = np.array(gradients), np.concatenate([sketches[episode] for episode in episodes])
@@ -104,6 +123,12 @@ def fails_later(group):
     [
         (with_update(reads_invalid), "leak: an invalid episode changes the memory"),
         (with_update(divides_by_the_count), "NaN: update .* no valid episode"),
+        (
+            with_update(lambda memory, groups: memory | {"total": 1 / groups.valid.sum()}),
+            "infinity for a batch with no",
+        ),
+        (with_update(lambda memory, groups: memory | {"count": groups.num_turns}), "width: more padding"),
+        (with_update(lambda memory, groups: memory | {"count": groups.last_turn().sum()}), "These are several groups"),
         (with_update(branches), "jit: update fails"),
         (with_update(lambda memory, groups: memory | {"total": np.random.rand()}), "chance: two calls of update"),
         (with_update(lambda memory, groups: memory | {"count": 0.5}), r"expected the types and shapes .*int32\[\]"),

@@ -133,3 +133,9 @@ def test_java_ends_with_a_python_that_is_killed():
     with contextlib.suppress(psutil.NoSuchProcess):
         _, alive = psutil.wait_procs([psutil.Process(int(done.stdout))], timeout=5)
         assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+@pytest.mark.parametrize("history", [True, False])
+def test_what_was_read_is_part_of_the_state_for_a_policy_that_remembers_it(history):
+    informed, blind = (play(moves, len(moves), history=history) for moves in ([READ, "inventory"], ["inventory"]))
+    assert (informed.last_state != blind.last_state) == history

@@ -118,7 +118,7 @@ def test_a_bait_does_not_win_over_a_reward_that_is_spread_thinly_over_later_turn
 
 def test_with_no_evidence_it_is_reward_to_go_to_the_bit():
     group = reference.pack(reference.random_episodes(random.Random(0), 5, K), G, K, T)
-    np.testing.assert_array_equal(apply(group), jax.jit(reward_to_go())(group))
+    np.testing.assert_array_equal(apply(group.replace(memory=credit.init())), jax.jit(reward_to_go())(group))
 
 
 def test_its_turn_level_alone_says_what_it_lacks():

@@ -39,7 +39,7 @@ few = settings(max_examples=15)
 
 @functools.cache
 def compiled(name):
-    return jax.jit(PRESETS[name]())
+    return jax.jit(PRESETS[name]().at())
 
 
 def sample(rng):
@@ -113,7 +113,7 @@ def test_rewards_equal_up_to_rounding_give_exactly_zero(name, rng, size):
 @every_preset
 def test_ties_hold_under_vmap_and_full_optimisation(name):
     groups = [tied_group(name, random.Random(seed), 10.0 ** (seed % 8 - 3)) for seed in range(200)]
-    assert not jax.jit(jax.vmap(PRESETS[name]()))(jax.tree.map(lambda *x: np.stack(x), *groups)).any()
+    assert not jax.jit(jax.vmap(PRESETS[name]().at()))(jax.tree.map(lambda *x: np.stack(x), *groups)).any()
 
 
 @pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"gigpo", "hgpo", "graph_gpo"}))
@@ -147,6 +147,6 @@ def test_passes_check_credit(name):
 def test_a_hundred_turns_and_long_episodes_need_little_memory(name):
     episodes = random_episodes(random.Random(0), 4, 100)
     group = pack(episodes, 16, 100, 32768)
-    program = jax.jit(PRESETS[name]()).lower(group).compile()
+    program = jax.jit(PRESETS[name]().at()).lower(group).compile()
     assert program.memory_analysis().temp_size_in_bytes < 16 * 4 * group.turn.size
     np.testing.assert_allclose(program(group), advantages(name, episodes, group.turn.shape), atol=1e-3)

@@ -2,13 +2,17 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rl.credit import Group, graph_gpo, hgpo, state_graph
 
 HALF = math.sqrt(0.5)
 """`z` of the larger of two values."""
+compiled = jax.jit(state_graph())
 
 
 def walks(states, outcomes, **fields):
@@ -23,34 +27,50 @@ def z(*values):
 
 
 def test_a_good_move_in_a_lost_episode_is_paid_since_another_went_on_from_there_to_win():
-    # From state 0, two episodes go to 1 and one to 2. One of the two wins, so V(1) is 1/2.
+    # From state 0, two episodes go to 1 and one to 2. One of the two wins, so both values of state 1 are 1/2.
     found = state_graph()(walks([[0, 1], [0, 1], [0, 2]], [1, 0, 0]))
-    np.testing.assert_allclose(found[:, 0], z(0.45, 0.45, 0), atol=1e-5)
-    np.testing.assert_allclose(found[:2, 1], z(1, 0), atol=1e-5)
+    np.testing.assert_allclose(found[:, 0], z(0.95, 0.95, 0), atol=1e-5)
+    np.testing.assert_allclose(found[:2, 1], z(2, 0), atol=1e-5)
     # Alone in its state, the last is compared with the other second turns.
-    assert found[2, 1] == pytest.approx(z(1, 0, 0)[2], abs=1e-5)
+    assert found[2, 1] == pytest.approx(z(2, 0, 0)[2], abs=1e-5)
 
 
 @pytest.mark.parametrize(("best", "value"), [(False, 1 / 2.5), (True, 1)])
 def test_a_move_that_stays_put_is_blamed_in_a_won_episode(best, value):
-    # V = (V / 2 + 1 + 0) / 3, or the best of those.
+    # V = (V + 1 + 0) / 3, and the pull is (P / 2 + 1 + 0) / 3 or the best of those.
     found = state_graph(gamma=0.5, best=best)(walks([[0, 0], [0]], [1, 0]))
-    np.testing.assert_allclose([*found[0], found[1, 0]], z(value / 2, 1, 0), atol=1e-5)
+    np.testing.assert_allclose([*found[0], found[1, 0]], z(1 / 2 + value / 2, 2, 0), atol=1e-5)
 
 
 def test_an_episode_that_ran_out_of_turns_is_paid_for_where_it_got_to():
     group = walks([[0, 1], [0], [0]], [1, 0, 0], last_state=[-1, 1, 2])
-    np.testing.assert_allclose(state_graph()(group)[:, 0], z(0.45, 0.45, 0), atol=1e-5)
-    np.testing.assert_allclose(state_graph()(group.replace(last_state=None))[:, 0], z(0.9, 0, 0), atol=1e-5)
+    np.testing.assert_allclose(state_graph()(group)[:, 0], z(0.95, 0.95, 0), atol=1e-5)
+    np.testing.assert_allclose(state_graph()(group.replace(last_state=None))[:, 0], z(1.9, 0, 0), atol=1e-5)
 
 
 def test_outcomes_still_count_when_every_episode_runs_out_of_turns():
     found = state_graph()(walks([[0], [0]], [0.75, 0.25], last_state=[1, 2]))
-    np.testing.assert_allclose(found[:, 0], z(0.45, 0), atol=1e-5)
+    np.testing.assert_allclose(found[:, 0], z(0.75 + 0.45, 0.25), atol=1e-5)
 
 
 def test_putting_off_a_loss_is_not_paid():
     assert not state_graph()(walks([[0, 0, 0], [0]], [-1, -1])).any()
+
+
+def test_a_quick_loss_does_not_beat_a_slow_win_because_another_episode_did_worse_still():
+    slow = [0, *range(10, 25)]
+    found = state_graph()(walks([slow, slow, [0], [0, *range(30, 45)]], [1, 1, 0, -1]))[:, 0]
+    assert found[0] == found[1] > 0 > found[2] > found[3]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 8), st.integers(-8, 8)), min_size=4, max_size=4), st.sampled_from([0, -0.125]))
+def test_first_moves_that_lead_apart_are_ranked_as_their_total_rewards_are(episodes, cost):
+    lengths, outcomes = np.transpose(episodes)
+    turn = np.where(np.arange(8) < lengths[:, None], np.arange(8), -1)
+    found = np.asarray(compiled(Group(turn, {"cost": cost * (turn >= 0)}, {"won": outcomes / 4})))[:, 0]
+    totals = outcomes / 4 + cost * lengths
+    assert np.all((found[:, None] > found)[totals[:, None] > totals])
 
 
 def test_with_no_state_in_common_every_turn_still_gets_credit():
@@ -72,7 +92,7 @@ def test_hgpo_weighs_a_longer_match_more():
     np.testing.assert_allclose(found[:, 1], [*(2 * by_state[:2] + 3 * by_history) / 5, by_state[2]], atol=1e-4)
 
 
-@pytest.mark.parametrize(("preset", "arguments"), [(state_graph, {"gamma": 1}), (hgpo, {"history": -1})])
+@pytest.mark.parametrize(("preset", "arguments"), [(state_graph, {"gamma": 1.5}), (hgpo, {"history": -1})])
 def test_an_argument_out_of_range_is_refused(preset, arguments):
     with pytest.raises(ValueError, match="out of range"):
         preset(**arguments)
