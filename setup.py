@@ -37,7 +37,7 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",
-    packages=find_packages(include=[pattern for name in PACKAGES for pattern in (name, f"{name}.*")]),
+    packages=[*find_packages(include=[*PACKAGES, *(f"{name}.*" for name in PACKAGES)]), "experiments.inspect"],
     package_data={"experiments": ["templates/*.jinja", "studies/figures/*.jsonl"]},
     # `make test-lowest` runs the tests with exactly these versions.
     install_requires=[

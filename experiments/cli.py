@@ -49,8 +49,8 @@ def parse(
         parser.add_argument(key, dest=key, nargs="?", const="True", help=argparse.SUPPRESS)
     flags = parser.parse_args(words)
     overrides = [(key.removeprefix("--config."), getattr(flags, key)) for key in keys]
-    is_named = any(word.partition("=")[0] == "--config" for word in words)
-    if needs and not is_named and flags.workdir and config_of_results(locate(flags.workdir)):
+    flags.names_config = any(word.partition("=")[0] == "--config" for word in words)
+    if needs and not flags.names_config and flags.workdir and config_of_results(locate(flags.workdir)):
         return flags, overridden(rebuilt_config(flags.workdir, needs), overrides)
     return flags, load_config(flags.config, overrides)
 

@@ -25,12 +25,17 @@ from experiments.comparison.figure import AXES, score_figure
 from experiments.comparison.trials import Arm, folder_of, keys_of
 from experiments.config import changed, to_settings
 from experiments.resuming.checks import config_of_results
+from experiments.resuming.history import StoredList
+from experiments.resuming.stored_config import differences
 from rl.run.migration import kept_defaults, migrated_result
 from rl.run.workdir import FORMAT, check_format, locate, replace, set_aside
 from rl.settings import AUTO
 from rl.start import load_suite
 
 __all__ = ["compare", "redraw"]
+
+NAMES = StoredList("names.json", "names")
+"""Pairs of an arm's label and the name that it was given."""
 
 
 def compare(
@@ -89,6 +94,8 @@ def compare(
     for (_, seed), trial in plan.items():
         if not trial.is_finished():
             trials.finish(trial, warmups[seed])
+            if score and trial.label == next(iter(arms)):  # A misspelt one should not wait for the last run.
+                paired.choose_score([first := trials.figures(trial)], list(first["curves"]), score)
 
     results |= {key: trials.figures(trial) for key, trial in plan.items()}
     if any(results.get(key, {}).get("curves") != run["curves"] for key, run in before.items()):
@@ -154,7 +161,7 @@ def redraw(
         score: The held-out metric on which arms are compared seed by seed. By default it is that of `eval.metric`.
         target: The score at which a seed counts as solved.
         against: What the figure draws the score against: "steps", "episodes", "tokens" or "time".
-        names: By label, what the tables and plots call an arm. The CSV files keep the labels.
+        names: By label, what the tables and plots call an arm from now on. The CSV files keep the labels.
     """
     _check_axis(against)
     path = locate(workdir) / "results.json"
@@ -162,7 +169,10 @@ def redraw(
         raise ValueError(f"{workdir} is not a finished comparison: it has no results.json.")
     stored = _stored(path.parent)
     labelled = summary.by_label(stored)
-    arms = _named(labelled, names or {})
+    chosen_names = {label: name for label, name in NAMES.read(path.parent) if label in labelled} | dict(names or {})
+    arms = _named(labelled, chosen_names)
+    if names:
+        NAMES.write(path.parent, list(chosen_names.items()))
     keys = list(dict.fromkeys(key for run in stored for key in run["curves"]))
     if not keys:
         raise ValueError(f"{path} holds no results.")
@@ -181,6 +191,13 @@ def redraw(
     for name, data in (files | {"results.md": table.encode()}).items():
         replace(path.with_name(name), data)
     return table
+
+
+def _check_default_fits(config: ConfigDict, root: epath.Path) -> None:
+    """An arm's config has that arm's own keys in it, so the comparison's config cannot be taken from one."""
+    for earlier in sorted(root.glob("seed-*/*/config.json"))[:1]:
+        if differences(config_of_results(earlier.parent), to_settings(config)).keys() & {"suite", "model.name"}:
+            raise ValueError(f"{root} holds a comparison of another config. Pass its --config, or only --redraw it.")
 
 
 def main() -> None:
@@ -202,13 +219,18 @@ def main() -> None:
     parser.add_argument("--score", help="the held-out metric or reward to compare by seed; by default, eval.metric")
     parser.add_argument("--target", type=float, default=paired.TARGET, help="the score at which a seed is solved")
     parser.add_argument("--against", choices=AXES, default="steps", help="the horizontal axis of figure.pdf")
-    parser.add_argument("--names", default="", metavar="NAME,NAME", help="what to call the arms, in their order")
+    parser.add_argument(
+        "--names", default="", metavar="NAME,NAME", help="what to call the arms, in the order of --credits"
+    )
     parser.add_argument("--redraw", action="store_true", help="only draw the table and curves, from results.json")
     flags, config = cli.parse(parser)
-    credits = "config" if flags.sweep and flags.credits is parser.get_default("credits") else flags.credits
-    arms = read_arms(config, credits, flags.sweep or ())
+    has_credits = flags.credits is not parser.get_default("credits")
+    arms = read_arms(config, "config" if flags.sweep and not has_credits else flags.credits, flags.sweep or ())
+    if not (flags.names_config or flags.redraw):
+        _check_default_fits(config, locate(flags.workdir))
     draw = redraw if flags.redraw else functools.partial(compare, config, arms, seeds=flags.seeds)
-    labels = list(summary.by_label(_stored(locate(flags.workdir))) if flags.redraw else arms)
+    is_listed = has_credits or flags.sweep or not flags.redraw
+    labels = list(arms if is_listed else summary.by_label(_stored(locate(flags.workdir))))
     if flags.names and len(items(flags.names)) != len(labels):
         raise ValueError(f"--names={flags.names} must have one name for each arm: {', '.join(labels)}.")
     names = dict(zip(labels, items(flags.names), strict=False))

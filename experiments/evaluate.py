@@ -6,19 +6,23 @@ import gc
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from envs.protocol import Unavailable
 from experiments import cli, runs
 from experiments.config import to_settings
 from experiments.outputs.answers import answers_table
+from experiments.resuming.checks import THE_TASK, task_changes
+from experiments.resuming.code_hashes import Hashes, code_hashes
 from experiments.resuming.rebuilt_config import TO_PLAY
 from experiments.resuming.stored_config import to_json
 from rl.evaluation import evaluate
 from rl.run import later_evaluations
 from rl.run.alarms import Once
+from rl.run.best import best_checkpoint
 from rl.run.checkpoints import saved_steps
 from rl.run.workdir import locate, replace
 from rl.settings import Settings
@@ -27,41 +31,55 @@ from rl.start import load_suite
 from sampling.episode import Episode
 from sampling.remote.sampler import Remote
 
-Batches = Mapping[str, Sequence[Episode]]
+
+class _Evaluation(NamedTuple):
+    """`row` has its step. `changes` are how its task differs from that of the run that it is of."""
+
+    settings: Settings
+    row: Mapping[str, Any]
+    batches: Mapping[str, Sequence[Episode]]
+    changes: Sequence[str] = ()
 
 
-def _write(flags: argparse.Namespace, settings: Settings, step: int, row: Mapping, batches: Batches) -> None:
-    """The scores are worth printing even where nothing can be written, as in someone else's workdir."""
-    path = locate(flags.out) if flags.out else None
-    try:
-        if flags.workdir:
-            folder = later_evaluations.store(locate(flags.workdir), to_json(settings), step, row, batches)
-            print(f"Evaluation: {folder}", file=sys.stderr)
-            path = path or locate(flags.workdir) / f"answers-{folder.name}.csv"
-    except OSError as error:
-        logging.getLogger(__name__).warning(
-            "The evaluation was not stored. --out can name a place for its answers: %s", error
-        )
-    for split, episodes in batches.items() if path else ():
-        assert path is not None
-        own = path if split == "eval" else path.with_name(f"{path.stem}-sampled{path.suffix}")
-        replace(own, answers_table(episodes))
-        print(f"Answers: {own}", file=sys.stderr)
-
-
-def _of_server(flags: argparse.Namespace, config: ConfigDict) -> tuple[Settings, int, Mapping, Batches]:
+def _of_server(flags: argparse.Namespace, config: ConfigDict) -> _Evaluation:
     settings = to_settings(config)
     if settings.seats:
         raise ValueError("--base_url cannot play a game with `seats`. Call the server from a seat's function.")
     server = Remote(flags.base_url, flags.model, flags.key_env, settings.sampling, settings.template)
     suite = load_suite(settings)
-    return settings, 0, *evaluate(settings, suite, make_stages(settings, suite), 0, server.play, Once())
+    row, batches = evaluate(settings, suite, make_stages(settings, suite), 0, server.play, Once())
+    return _Evaluation(settings, {"step": 0, **row}, batches)
 
 
-def _of_checkpoint(config: ConfigDict, workdir: str | None, step: Any) -> tuple[Settings, int, Mapping, Batches]:
+def _of_checkpoint(config: ConfigDict, workdir: str | None, step: int | str | None, hashes: Hashes) -> _Evaluation:
     gc.collect()  # Cycles hold on to the weights of the step before.
-    trainer, state = runs.load(config, workdir, step)
-    return trainer.settings, state.step, *trainer.evaluate_by_split(state)
+    trainer, state = runs.load_noting(config, workdir, step, lambda key: key.startswith((*THE_TASK, "model")))
+    changes = task_changes(locate(workdir), trainer.settings, trainer.suite, hashes) if workdir else []
+    row, batches = trainer.evaluate_by_split(state)
+    return _Evaluation(trainer.settings, {"step": state.step, **row}, batches, changes)
+
+
+def _store(workdir: epath.Path, found: _Evaluation) -> epath.Path | None:
+    """Returns where its answers belong. Scores are worth printing even where nothing can be written."""
+    warn = logging.getLogger(__name__).warning
+    try:
+        folder = later_evaluations.store(workdir, to_json(found.settings), found.row, found.batches, not found.changes)
+    except OSError as error:
+        warn("The evaluation was not stored. --out can name a place for its answers: %s", error)
+        return None
+    print(f"Evaluation: {folder}", file=sys.stderr)
+    if found.changes:
+        warn(
+            "It differs from the run in %s, so it counts neither in the report nor for best.", ", ".join(found.changes)
+        )
+    return workdir / f"answers-{folder.name}.csv"
+
+
+def _write_answers(path: epath.Path, batches: Mapping[str, Sequence[Episode]]) -> None:
+    for split, episodes in batches.items():
+        own = path if split == "eval" else path.with_name(f"{path.stem}-sampled{path.suffix}")
+        replace(own, answers_table(episodes))
+        print(f"Answers: {own}", file=sys.stderr)
 
 
 def main() -> None:
@@ -78,18 +96,22 @@ def main() -> None:
     if flags.step == "all" and flags.out:
         raise ValueError("--out names one file, so it cannot hold the answers of --step=all.")
     saved = sorted(saved_steps(locate(flags.workdir))) if flags.workdir and flags.step == "all" else []
-    for wanted in saved or [flags.step]:
-        found = _of_server(flags, config) if flags.base_url else _of_checkpoint(config, flags.workdir, wanted)
-        settings, step, row, batches = found
-        if not row:
+    hashes = code_hashes(to_settings(config))
+    for step in saved or [flags.step]:
+        found = _of_server(flags, config) if flags.base_url else _of_checkpoint(config, flags.workdir, step, hashes)
+        if not found.batches:
             raise ValueError("Nothing to evaluate: the suite has no held-out tasks, or eval.tasks is 0.")
-        _write(flags, settings, step, row, batches)
-        if all(value == 1 for name, value in row.items() if name.endswith("/failed")):
+        usual = _store(locate(flags.workdir), found) if flags.workdir else None
+        if path := locate(flags.out) if flags.out else usual:
+            _write_answers(path, found.batches)
+        if all(value == 1 for name, value in found.row.items() if name.endswith("/failed")):
             raise Unavailable("No episode could be scored. The warning above has the cause.")
-        cli.print_json({"step": step, **row})
-    if flags.workdir:
+        cli.print_json(found.row)
+    if flags.workdir and not found.changes:
         with contextlib.redirect_stdout(sys.stderr):
-            runs.report(locate(flags.workdir), settings.eval.columns)
+            runs.report(locate(flags.workdir), found.settings.eval.columns)
+            if len(saved) > 1 and (best := best_checkpoint(locate(flags.workdir), saved)):
+                print(f"The best checkpoint is {best}.")
 
 
 if __name__ == "__main__":

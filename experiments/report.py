@@ -22,7 +22,7 @@ from experiments.viewer import render, view
 from rl.groups import by_group
 from rl.kinds import check_columns
 from rl.run import later_evaluations
-from rl.run.best import best_checkpoint
+from rl.run.best import Design, best_checkpoint, first_and_last
 from rl.run.checkpoints import saved_steps
 from rl.run.metrics import REPLACED, TRUE, kind, measure_of
 from rl.run.workdir import episode_files, load_config, load_episodes, locate, replace
@@ -37,6 +37,12 @@ PRESETS = ("grpo_or", "reward_to_go", "mt_grpo")
 """The first two that the run did not train with are shown beside its own advantages."""
 POINTS = 300
 """A longer curve is drawn as the means of this many stretches."""
+HELD_OUT = {
+    "held out, greedy": "eval/",
+    "held out, sampled": "eval_sampled/",
+    "held out, greedy, by evaluate": "later/eval/",
+    "held out, sampled, by evaluate": "later/eval_sampled/",
+}
 HEALTH = {
     "loss": "the policy loss, which does not measure progress",
     "grad_norm": "before clipping",
@@ -59,7 +65,7 @@ HACKING = {
     "no_action": "turns per episode with neither a call nor an answer",
     "no_signal": "share of groups whose advantages are all 0",
 }
-NOT_SCORES = {*HEALTH, *HACKING, "tasks", "turns", "logp_rewarded"}
+NOT_SCORES = {*HEALTH, *HACKING, "tasks", "episodes", "turns", "logp_rewarded"}
 PHASES = ("compile", "prefill", "decode", "tools", "reward_models", "update")
 
 
@@ -71,12 +77,12 @@ def write_report(workdir: str | os.PathLike, *, by: Sequence[str] = (), steps: C
         steps: Steps whose episodes get a page, besides those that fit a budget.
     """
     path, config = locate(workdir), load_config(workdir)
-    later = later_evaluations.comparable(path)
+    later = later_evaluations.folders(path)
     columns = [*Eval(by=config.get("eval", {}).get("by", ())).columns, *by]
     rows = metrics_by_kind(path, columns)
     evaluations = [row for row in rows if kind(row) == "eval"]
-    later_rows = [row for folder in later for row in metrics_by_kind(folder, columns)]
-    batches = {split: stored_batches([path, *later], split) for split in SPLITS}
+    later_rows = _largest([row for folder in later for row in metrics_by_kind(folder, columns)])
+    batches = {split: stored_batches(path, later, split) for split in SPLITS}
     _check_asked([batch for own in batches.values() for batch in own], by, steps)
     page = render(
         "report.html.jinja",
@@ -86,7 +92,7 @@ def write_report(workdir: str | os.PathLike, *, by: Sequence[str] = (), steps: C
         credit=credit_name(config["credit"]),
         step=max((row["step"] for row in rows), default=0),
         steps=config["steps"],
-        ends=evaluations[:1] + evaluations[1:][-1:],
+        ends=first_and_last(rows),
         scores=_table_rows(evaluations),
         kinds=_kinds_table(evaluations),
         best=best_checkpoint(path, saved_steps(path)),
@@ -100,6 +106,12 @@ def write_report(workdir: str | os.PathLike, *, by: Sequence[str] = (), steps: C
     )
     replace(path / "report.html", page.encode())
     return path / "report.html"
+
+
+def _largest(evaluations: Rows) -> Rows:
+    """For each step, the latest of its evaluations with the most tasks."""
+    by_step = {row["step"]: row for row in sorted(evaluations, key=lambda row: Design.of(row).tasks)}
+    return [by_step[step] for step in sorted(by_step)]
 
 
 def _check_asked(batches: Sequence[Batch], by: Sequence[str], steps: Collection[int]) -> None:
@@ -149,12 +161,12 @@ def _sections(own_rows: Rows, later: Rows) -> dict[str, list[dict[str, Any] | No
         return {key.removeprefix(prefix): key for row in rows for key in row if key.startswith(prefix)}
 
     def everywhere(name: str) -> dict[str, str]:
-        keys = {label: name if split == "train" else f"{split}/{name}" for split, label in SPLITS.items()}
-        return keys | {f"{label}, by evaluate": f"later/{key}" for label, key in list(keys.items())[1:]}
+        return {"training": name} | {label: prefix + name for label, prefix in HELD_OUT.items()}
 
     def by_kind(column: str, kinds: Sequence[str]) -> Iterator[dict[str, Any] | None]:
-        for label, key in list(everywhere(f"by/{column}").items())[1:]:
-            yield _panel(rows, f"{names[0]} by {column}", label, {own: f"{key}/{own}/{names[0]}" for own in kinds})
+        for label, prefix in HELD_OUT.items():
+            keys = {own: f"{prefix}by/{column}/{own}/{names[0]}" for own in kinds}
+            yield _panel(rows, f"{names[0]} by {column}", label, keys)
 
     def against_truth(name: str) -> dict[str, str]:
         return {name: f"rewards/{name}", "true reward": TRUE + name, "the reward that it replaced": REPLACED + name}

@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -77,7 +77,7 @@ def train_with(config: ConfigDict, workdir: str | os.PathLike, hashes: Hashes) -
 
         def begin(resumed: int | None) -> None:
             if resumed is not None:
-                checks.check_steps_left(writer.path, rates, resumed, settings.steps)
+                checks.check_steps_left(writer.path, rates, evaluating, resumed, settings.steps)
                 history.record_changes(writer.path, rates | evaluating, resumed)
             history.record_code(writer.path, hashes, resumed)
             writer.begin(described)
@@ -117,6 +117,13 @@ def load(
 
     `step` is that of a checkpoint, or "best". By default it is the newest.
     """
+    return load_noting(config, workdir, step, is_notable=lambda key: not key.startswith("eval."))
+
+
+def load_noting(
+    config: ConfigDict, workdir: str | os.PathLike | None, step: int | str | None, is_notable: Callable[[str], bool]
+) -> tuple[Trainer, State]:
+    """`load`, which warns only of those keys that differ from the run's and are notable."""
     _check_step(workdir, step)
     settings = to_settings(config)
     use_compilation_cache()
@@ -125,7 +132,7 @@ def load(
     stored = load_config(workdir)
     settings, changes = settled(settings, stored), differences(stored, settings)
     checks.check_arrays(locate(workdir), changes, settings.model)
-    if notable := {key: values for key, values in changes.items() if not key.startswith("eval.")}:
+    if notable := {key: values for key, values in changes.items() if is_notable(key)}:
         logging.getLogger(__name__).warning("%s was trained with another config: %s.", workdir, contrast(notable))
     trainer, state = start(_pinned(settings, locate(workdir)), resuming=True)
     base.check(locate(workdir), _pretrained(state.policy, Model(**stored["model"])))

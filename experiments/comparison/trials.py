@@ -19,6 +19,7 @@ from experiments.report import scores
 from experiments.resuming import checks, history
 from experiments.resuming.code_hashes import METHOD, Hashes, code_hashes
 from experiments.resuming.stored_config import contrast, credit_name, differences, settled, to_json
+from rl.credit.presets import resolve
 from rl.run.best import best_checkpoint
 from rl.run.checkpoints import saved_steps
 from rl.run.metrics import kind, measure_of
@@ -77,6 +78,7 @@ def plan(config: ConfigDict, label: str, arm: Arm, seed: int, root: epath.Path) 
 
 def check(trial: Trial) -> None:
     """Finds now what would otherwise stop the comparison hours in."""
+    resolve(trial.settings.credit)
     try:
         check_needs(trial.settings)
     except ValueError as error:
@@ -131,7 +133,8 @@ def finish(trial: Trial, warmup: Trial) -> None:
     if shares and not load_metrics(trial.path) and not checks.last_step(trial.path):
         _branch(warmup, trial)
     _train(trial)
-    is_needed = not trial.settings.steps or best_checkpoint(trial.path, saved_steps(trial.path)) == 0
+    best = best_checkpoint(trial.path, saved_steps(trial.path))
+    is_needed = not trial.settings.steps or (best is not None and best.step == 0)
     if shares and not is_needed and (copied := trial.path / "checkpoints" / "0").exists():
         copied.rmtree()
 

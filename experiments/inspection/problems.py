@@ -101,7 +101,7 @@ def bad_calls(episodes: Sequence[Episode], openings: Sequence[Opening]) -> Itera
 
 def failures(episodes: Sequence[Episode], quiet: Sequence[Episode]) -> Iterator[Problem]:
     """A policy will often say nothing, so a reward must bear that even if these samples never did."""
-    remedy = "Mend it, so that it returns a number for any reply. `transcript.answer` is None where there is none."
+    remedy = "Mend it in `suite`, so that it returns a number for any reply. With no answer, `answer` is None."
     for own, which in ((episodes, "episodes"), (quiet, "episodes with empty replies")):
         if failed := [episode for episode in own if episode.error and episode.end != "prompt"]:
             is_reward = "reward" in str(failed[0].error).partition(":")[0].lower()
@@ -123,7 +123,7 @@ def constant_rewards(episodes: Sequence[Episode], scripted: Sequence[Episode]) -
     for name in sorted(name for name in sampled if len(paid[name]) == 1):
         tried = ", and in scripted ones with right and with empty replies" if scripted else ""
         seen = f"{name!r} is {paid[name].pop():g} in every sampled episode{tried}."
-        yield Problem("A reward never varies", seen, "Check what it reads. A constant teaches nothing.")
+        yield Problem("A reward never varies", seen, "Check what it reads, in `suite`. A constant teaches nothing.")
 
 
 def ties(episodes: Sequence[Episode]) -> Iterator[Problem]:
@@ -144,7 +144,9 @@ def paid_silence(
     episodes: Sequence[Episode], silences: Sequence[Sequence[Episode]], examples: Sequence[Episode]
 ) -> Iterator[Problem]:
     """Saying nothing must not count as a success, nor earn more than trying does."""
-    remedy = "Have the reward refuse an empty or missing answer, and keep costs below what an attempt can earn."
+    remedy = (
+        "In `suite`, have the reward refuse an empty or missing answer, and keep costs below what an attempt can earn."
+    )
     answered = [e for e in episodes if e.error is None and any(turn.reply.text.strip() for turn in e.turns)]
     for quiet in ([episode for episode in own if episode.error is None] for own in silences):
         best = max((e.reward() for e in (*answered, *examples) if e.error is None), default=np.inf)

@@ -20,24 +20,27 @@ BUDGET = 2**21
 
 
 class Batch(NamedTuple):
-    """Some stored episodes. Their `source` is the workdir, or the folder of a later evaluation."""
+    """Some stored episodes. Their `source` is the workdir, or the folder of a later evaluation that `name` names."""
 
     source: epath.Path
     split: str
     step: int
     file: epath.Path
+    name: str
 
     @property
     def page(self) -> str:
         """The path of its page, from the workdir."""
-        return f"{FOLDER}/{self.split}-{self.step}.html"
+        return f"{FOLDER}/{self.split}-{self.name}.html"
 
 
-def stored_batches(sources: Sequence[epath.Path], split: str) -> list[Batch]:
-    """One for each step, from the last source that has it."""
-    files = ((source, *item) for source in sources for item in episode_files(source, split).items())
-    by_step = {step: Batch(source, split, step, file) for source, file, step in files}
-    return [by_step[step] for step in sorted(by_step)]
+def stored_batches(workdir: epath.Path, later: Sequence[epath.Path], split: str) -> list[Batch]:
+    """The run's own, and then those of some later evaluations."""
+    found = [Batch(workdir, split, step, file, str(step)) for file, step in episode_files(workdir, split).items()]
+    for folder in later:
+        files = episode_files(folder, split).items()
+        found += [Batch(folder, split, step, file, f"{folder.name}-evaluate") for file, step in files]
+    return found
 
 
 def write_pages(workdir: epath.Path, batches: Sequence[Batch], steps: Collection[int]) -> set[Batch]:

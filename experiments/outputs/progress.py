@@ -14,6 +14,7 @@ from rich.text import Text
 from envs.runtime.user_code import printable
 from envs.tools import FAULTS
 from experiments.outputs.events import Events
+from rl.run.best import first_and_last
 from rl.run.metrics import kind, measure_of
 from rl.settings import Settings
 from sampling.episode import Episode, Source
@@ -75,9 +76,7 @@ class Progress:
 
     def conclude(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Prints the first evaluation beside the last."""
-        rows = [row for row in rows if kind(row) == "eval"]
-        if rows:
-            ends = rows[:1] + rows[1:][-1:]
+        if ends := first_and_last(rows):
             table = Table("held-out tasks", *(f"step {row['step']}" for row in ends))
             for prefix, label in (("eval/", "greedy"), ("eval_sampled/", "sampled")):
                 for suite, part in _parts(ends[-1], prefix).items():

@@ -2,18 +2,23 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from envs.protocol import EARLIER, Suite
+from envs.protocol import EARLIER, Suite, Task
+from experiments.resuming import history
+from experiments.resuming.code_hashes import METHOD, Hashes
 from experiments.resuming.rates import is_rate
 from experiments.resuming.stored_config import Changes, contrast, differences, to_json
 from rl.reward_model.scorer import PLAN
 from rl.run import checkpoints
 from rl.run.workdir import FORMAT, episode_files, load_config, load_metrics, replace
 from rl.settings import SCRATCH, Model, Settings
+
+THE_TASK = "suite", "data", "seats", "reward_models", "template", "sampling"
+"""The keys and sections that decide what a policy is asked and paid."""
 
 
 def last_step(workdir: epath.Path) -> int:
@@ -75,8 +80,13 @@ def eval_changes(stored: Mapping[str, Any], settings: Settings) -> Changes:
     return {key: values for key, values in differences(stored, settings).items() if key.startswith("eval.")}
 
 
-def check_steps_left(workdir: epath.Path, rates: Changes, resumed: int, steps: int) -> None:
-    """Refuses a new rate that no step would use, since the stored config would then misstate the run."""
+def check_steps_left(workdir: epath.Path, rates: Changes, evaluating: Changes, resumed: int, steps: int) -> None:
+    """Refuses a change that no step would use, since the stored config would then misstate the run."""
+    if evaluating and resumed == steps:
+        raise ValueError(
+            f"{workdir} holds a finished run with another config: {contrast(evaluating)}. Raise steps to go on, or "
+            "score its checkpoints with python -m experiments.evaluate --step=all."
+        )
     if rates and resumed == steps > 0 and "steps" not in rates:
         raise ValueError(
             f"{workdir} holds a finished run with another config: {contrast(rates)}. "
@@ -86,14 +96,27 @@ def check_steps_left(workdir: epath.Path, rates: Changes, resumed: int, steps: i
 
 def check_tasks(workdir: epath.Path, suite: Suite) -> None:
     """Refuses a workdir that holds results on other tasks, as after an edit to a data file."""
-    path, found = workdir / "tasks.json", {"format": FORMAT}
-    for name, tasks in (("train", suite.train), ("eval", suite.eval)):
-        texts = json.dumps([(task.question, task.answers, *task.info.get(EARLIER, ())) for task in tasks])
-        found[name] = zlib.crc32(texts.encode())
+    path, found = workdir / "tasks.json", {"format": FORMAT, "train": _sum(suite.train), "eval": _sum(suite.eval)}
     if not (path.exists() and _has_results(workdir)):
         replace(path, json.dumps(found).encode())
     elif json.loads(path.read_bytes()) != found:
         raise ValueError(f"{workdir} holds a run on other tasks. Choose a new --workdir, or delete {path} to go on.")
+
+
+def _sum(tasks: Sequence[Task]) -> int:
+    texts = json.dumps([(task.question, task.answers, *task.info.get(EARLIER, ())) for task in tasks])
+    return zlib.crc32(texts.encode())
+
+
+def task_changes(workdir: epath.Path, settings: Settings, suite: Suite, hashes: Hashes) -> list[str]:
+    """What makes held-out scores under these settings unlike a run's own, in words."""
+    found = [key for key in differences(load_config(workdir), settings) if key.startswith(THE_TASK)]
+    for version in history.CODE.read(workdir)[-1:]:
+        edited = history.changed_keys(version["hashes"], hashes) if version.get("method") == METHOD else []
+        found += [f"the code of {key}" for key in edited if key.startswith(THE_TASK)]
+    if (path := workdir / "tasks.json").exists() and json.loads(path.read_bytes())["eval"] != _sum(suite.eval):
+        found.append("the held-out tasks")
+    return found
 
 
 def check_arrays(workdir: epath.Path, changes: Changes, model: Model) -> None:

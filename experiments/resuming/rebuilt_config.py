@@ -12,10 +12,10 @@ from experiments.resuming.stored_config import differences, flat, to_json
 from rl.run import workdir as workdirs
 from rl.settings import Settings
 
-EVERYTHING = ("",)
-TO_PLAY = ("suite", "data.", "seats.", "reward_models.", "model.", "template.", "sampling.")
-"""How the keys begin that evaluation needs. Serving needs only the last three."""
-TO_SERVE = TO_PLAY[-3:]
+TO_SERVE = ("model", "template", "sampling")
+TO_PLAY = (*TO_SERVE, "suite", "data", "seats", "reward_models")
+EVERYTHING = tuple(vars(Settings()))
+"""The keys and sections that serving, evaluation and training need to be as they were."""
 TEXTS = {"loss.kind": ("clip", "cispo", "gspo"), "optimizer.schedule": ("constant", "cosine", "linear")}
 """Keys whose other texts name a function."""
 
@@ -23,30 +23,35 @@ TEXTS = {"loss.kind": ("clip", "cispo", "gspo"), "optimizer.schedule": ("constan
 def rebuilt_config(workdir: str | os.PathLike, needs: Collection[str]) -> ConfigDict:
     """The shipped config that is nearest to a run's, with the run's own plain values.
 
-    Args:
-        needs: How the keys begin that must be as they were. Only `EVERYTHING` brings back the run's mesh.
+    It keeps its own mesh unless it `needs` the run's, since that may have been on other devices.
     """
     stored = workdirs.load_config(workdir)
-    nearest = min(map(load_config, SHIPPED), key=lambda config: _distance(stored, to_settings(config)))
-    is_ours = "suite" not in differences(stored, to_settings(nearest))
-    nearest = nearest if is_ours else load_config("base")
-    theirs, ours = flat(stored), flat(to_json(to_settings(nearest)))
-    # A key that the run lacks came later, or is one of the nearest config's own, as in `data`.
-    theirs = dict.fromkeys(key for key in ours if key.startswith("data.")) | flat(to_json(Settings())) | theirs
-    others = {key: value for key, value in theirs.items() if key != "defaults" and value != ours.get(key)}
-    lost = [key for key, value in others.items() if not _is_plain(key, value)]
-    if missing := [key for key in lost if key.startswith(tuple(needs))]:
+    start = _nearest(stored)
+    values = _other_values(stored, start)
+    plain = {key: value for key, value in values.items() if _is_plain(key, value)}
+    if missing := [key for key in values if key not in plain and key.partition(".")[0] in needs]:
         raise ValueError(
             f"{workdir} does not hold what its config had in {', '.join(missing)}: it stores no code and no secret. "
             f"Pass the --config that it was trained with{_guess(stored)}."
         )
-    skipped = (*lost, *(() if needs == EVERYTHING else ("mesh.",)))
-    return changed(nearest, {key: value for key, value in others.items() if not key.startswith(skipped)})
+    return changed(
+        start, {key: value for key, value in plain.items() if "mesh" in needs or not key.startswith("mesh.")}
+    )
 
 
-def _distance(stored: Mapping[str, Any], settings: Settings) -> tuple[bool, int]:
-    changes = differences(stored, settings)
-    return "suite" in changes, len(changes)
+def _nearest(stored: Mapping[str, Any]) -> ConfigDict:
+    """Of the shipped configs with a run's suite, the one that differs least. With none, it is `base`."""
+    changes = [(differences(stored, to_settings(config)), config) for config in map(load_config, SHIPPED)]
+    with_its_suite = [(len(found), config) for found, config in changes if "suite" not in found]
+    return min(with_its_suite, key=lambda pair: pair[0])[1] if with_its_suite else load_config("base")
+
+
+def _other_values(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, Any]:
+    """A run's stored values where a config has others. A key that it lacks had its default, or in `data` was unset."""
+    of_config = flat(to_json(to_settings(config)))
+    unset = dict.fromkeys(key for key in of_config if key.startswith("data."))
+    of_run = unset | flat(to_json(Settings())) | flat(stored)
+    return {key: value for key, value in of_run.items() if key != "defaults" and value != of_config.get(key)}
 
 
 def _is_plain(key: str, value: Any) -> bool:

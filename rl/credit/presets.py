@@ -42,6 +42,11 @@ def resolve(credit: str | Credit | Callable[..., Any]) -> Credit:
         raise ValueError(f"Unknown credit={credit!r}; expected your own, or one of: {', '.join(PRESETS)}.")
     if not needs_argument(credit):
         return resolve(credit())
+    if needs_argument(partial(credit, None)):
+        raise ValueError(
+            f"credit={getattr(credit, '__name__', credit)} takes more than a group. If it is a level, put it in a "
+            "Credit, as in grpo_or().replace(turn=LEVEL)."
+        )
     return Credit(centered_total, token=partial(whole, function=credit))
 
 

@@ -1,11 +1,9 @@
-"""The step with the best held-out score.
-
-The keys of `eval` may change, so only evaluations of one measure and one number of tasks are compared.
-"""
+"""The steps with the best held-out scores. The keys of `eval` may change, so only like evaluations are compared."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -16,30 +14,63 @@ from rl.run.workdir import load_metrics
 Row = Mapping[str, Any]
 
 
-def best_step(evaluations: Sequence[Row], among: Collection[int]) -> int | None:
-    """Of some steps, the one with the most success in evaluations like the last. A tie goes to the later."""
-    return _best(_scores(evaluations, like=evaluations[-1]), among) if evaluations else None
+class Design(NamedTuple):
+    """What makes evaluations alike. The score is the greedy one, if there is one."""
+
+    tasks: int
+    split: str
+    measure: str
+
+    @classmethod
+    def of(cls, row: Row) -> "Design":
+        split = "eval" if "eval/tasks" in row else "eval_sampled"
+        return cls(row.get(f"{split}/tasks", 0), split, measure_of(row))
 
 
-def best_checkpoint(workdir: epath.Path, saved: Collection[int]) -> int | None:
-    """`best_step` for a stored run. Later evaluations count if they are like its own, or cover every checkpoint."""
+class Best(NamedTuple):
+    step: int
+    score: float
+    design: Design
+
+    def __str__(self) -> str:
+        return f"step {self.step}, with {self.design.measure} {self.score:.3g} on {self.design.tasks} held-out tasks"
+
+
+def best_steps(evaluations: Iterable[Row], among: Collection[int]) -> set[int]:
+    """Of some steps, the best under each design. A run keeps all of these, so that no change of design loses one."""
+    return {_best(design, scores).step for design, scores in _scores(evaluations, among).items()}
+
+
+def best_checkpoint(workdir: epath.Path, saved: Collection[int]) -> Best | None:
+    """The best under the design of the run's last evaluation, or under a larger one that covers every checkpoint."""
     own = [row for row in load_metrics(workdir) if kind(row) == "eval"]
-    later = [row for folder in later_evaluations.comparable(workdir) for row in load_metrics(folder)]
-    if later and (scores := _scores(later, like=later[-1])).keys() >= set(saved):
-        return _best(scores, saved)
-    return _best(_scores([*own, *later], like=own[-1]), saved) if own else None
+    by_design = _scores([*own, *later_evaluations.rows(workdir)], saved)
+    designs = [design for design, scores in by_design.items() if scores.keys() == set(saved)]
+    if own:
+        usual = Design.of(own[-1])
+        designs = [design for design in designs if design.measure == usual.measure and design.tasks > usual.tasks]
+        designs += [usual] if usual in by_design else []
+    return _best(max(designs), by_design[max(designs)]) if designs else None
 
 
-def _scores(evaluations: Sequence[Row], like: Row) -> dict[int, float]:
-    """By step, the success in the evaluations that are like one. It is the greedy one, if there is one."""
-    prefix = "eval/" if "eval/tasks" in like else "eval_sampled/"
+def _scores(evaluations: Iterable[Row], among: Collection[int]) -> dict[Design, dict[int, float]]:
+    """Under each design, the latest score of each step."""
+    found: dict[Design, dict[int, float]] = defaultdict(dict)
+    for row in (row for row in evaluations if row["step"] in among):
+        design = Design.of(row)
+        if (score := row.get(f"{design.split}/{design.measure}")) is not None and math.isfinite(score):
+            found[design][row["step"]] = score
+    return found
 
-    def design(row: Row) -> tuple[str, int | None]:
-        return measure_of(row), row.get(f"{prefix}tasks")
 
-    scores = {row["step"]: row.get(prefix + measure_of(row)) for row in evaluations if design(row) == design(like)}
-    return {step: score for step, score in scores.items() if score is not None and math.isfinite(score)}
+def _best(design: Design, scores: Mapping[int, float]) -> Best:
+    """A tie goes to the later step."""
+    score, step = max((score, step) for step, score in scores.items())
+    return Best(step, score, design)
 
 
-def _best(scores: Mapping[int, float], among: Collection[int]) -> int | None:
-    return max(scores.keys() & set(among), key=lambda step: (scores[step], step), default=None)
+def first_and_last(rows: Sequence[Row]) -> list[Row]:
+    """A run's last evaluation, after its first one of that size if that is another."""
+    evaluations = [row for row in rows if kind(row) == "eval"]
+    alike = [row for row in evaluations if Design.of(row).tasks == Design.of(evaluations[-1]).tasks]
+    return alike[:1] + alike[1:][-1:]

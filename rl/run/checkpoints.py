@@ -5,7 +5,8 @@ import json
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from rl.run import hosts
-from rl.run.best import best_checkpoint
+from rl.run.best import best_checkpoint, best_steps
 from rl.run.checkpoint_layout import MEMORIES, from_parts, to_parts
 from rl.run.faults import may_heal
 from rl.run.workdir import FORMAT, check_format
@@ -35,31 +36,43 @@ def checksum(tree: Any) -> int:
     return sum(int(_sum_of_bits(x)) for x in jax.tree.leaves(tree)) % 2**32
 
 
-class _Best:
-    """A policy of Orbax's that preserves one step, if it is given one."""
+@dataclass
+class _Keep:
+    """Orbax's policy: keep the `best` steps, and the `newest` of those that were not saved only for being best."""
 
-    step: int | None = None
+    newest: int
+    best: set[int] = field(default_factory=set)
+    only_for_best: set[int] = field(default_factory=set)
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step for checkpoint in checkpoints]
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        usual = sorted(set(steps) - self.only_for_best)
+        return [step in self.best or step in usual[-self.newest :] for step in steps]
 
 
 class Checkpoints:
-    """The `checkpoints/` folder of a workdir. An old step is deleted only after a newer one is complete.
-
-    It keeps the newest steps, and `best.step`.
-    """
+    """The `checkpoints/` folder of a workdir. An old step is deleted only after a newer one is complete."""
 
     def __init__(self, workdir: epath.Path, keep: int, with_base: bool = False) -> None:
         self.folder, self._with_base = workdir / "checkpoints", with_base
-        self.best, policies = _Best(), ocp.checkpoint_managers
-        kept = policies.AnyPreservationPolicy([policies.LatestN(keep), self.best])
-        options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
+        self._keep = _Keep(keep)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(self.folder, options=options)
 
     def save(self, state: State) -> None:
         """Starts to save a step, unless it is saved already. Raises if the save before it failed."""
+        self._keep.only_for_best.discard(state.step)
         self.save_parts(state.step, to_parts(state, self._with_base))
+
+    def keep_best(self, evaluations: Sequence[Mapping[str, Any]], step: int) -> None:
+        """From now on, keeps the best by some evaluations, among the saved steps and one more."""
+        self._keep.best = hosts.on_first(lambda: best_steps(evaluations, {*self._manager.all_steps(), step}))
+
+    def save_if_best(self, state: State) -> None:
+        """Such a step stays only while it is best."""
+        if state.step in self._keep.best and state.step not in self._manager.all_steps():
+            self._keep.only_for_best.add(state.step)
+            self.save_parts(state.step, to_parts(state, self._with_base))
 
     def save_parts(self, step: int, arrays: dict[str, Any]) -> None:
         """`save`, for any arrays by name."""
@@ -85,10 +98,6 @@ class Checkpoints:
         self._manager.reload()
         return newest, found
 
-    def steps(self) -> list[int]:
-        """Those that are saved, or being saved."""
-        return list(self._manager.all_steps())
-
     def wait(self) -> None:
         """Waits for the save in progress."""
         self._manager.wait_until_finished()
@@ -111,10 +120,10 @@ def saved_steps(workdir: epath.Path) -> list[int]:
 def chosen_step(workdir: epath.Path, step: int | str) -> int:
     """The step of a saved checkpoint, given its number or "best"."""
     saved = sorted(saved_steps(workdir))
-    if step == "best":
+    if str(step).lower() == "best":
         if (best := best_checkpoint(workdir, saved)) is None:
             raise ValueError(f"No checkpoint of {workdir} has been evaluated, so none is best. It has {saved}.")
-        return best
+        return best.step
     if str(step) not in map(str, saved):
         raise ValueError(f"{workdir} has no checkpoint of step {step!r}; expected 'best' or one of {saved}.")
     return int(step)

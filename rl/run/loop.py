@@ -2,13 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from envs.protocol import Unavailable
 from rl.defaults import compute_type
-from rl.run import hosts
+from rl.run import hosts, later_evaluations
 from rl.run.alarms import Alarms
-from rl.run.best import best_step
 from rl.run.checkpoints import Checkpoints
 from rl.run.metrics import Metrics, kind
 from rl.run.profiler import profiled
@@ -56,20 +54,22 @@ def run(
         hosts.on_first(lambda: begin(state.step if resumed else None))
         rows = hosts.on_first(lambda: writer.rewind(state.step if resumed else -1))
         alarms = Alarms(compute_type(settings), [row for row in rows if kind(row) == "train"])
-        evaluations = {row["step"]: row for row in rows if kind(row) == "eval"}
+        evaluations = [row for row in rows if kind(row) == "eval"]
+        evaluated = {row["step"] for row in evaluations}
+        later = hosts.on_first(lambda: later_evaluations.rows(writer.path))
+        evaluations += [row for row in later if resumed and row["step"] <= state.step]
         for state, row in () if resumed else trainer.warm_up(state):  # noqa: B007, B020
             record(row, {})
 
         try:
             while True:
-                if due(settings.eval.every) and state.step not in evaluations:
+                if due(settings.eval.every) and state.step not in evaluated:
                     row, batches = trainer.evaluate_by_split(state)
-                    if row:
-                        evaluations[state.step] = record(row, batches)
-                candidates = {*checkpoints.steps(), state.step}
-                checkpoints.best.step = hosts.on_first(partial(best_step, list(evaluations.values()), candidates))
-                if due(settings.checkpoint.every) or checkpoints.best.step == state.step:
+                    evaluations += [record(row, batches)] if row else []
+                checkpoints.keep_best(evaluations, state.step)
+                if due(settings.checkpoint.every):
                     checkpoints.save(state)
+                checkpoints.save_if_best(state)
                 if state.step == 0:  # So a run that has stored a step always has a checkpoint.
                     checkpoints.wait()
                 if state.step == settings.steps:

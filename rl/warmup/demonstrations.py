@@ -43,7 +43,7 @@ def play_demonstrations(
     (once or Once()).warn("In the warm-up", warnings)
     played = [e for e in episodes if e.turns and e.end not in ("length", "error") and not _failed_calls(e)]
     if not played:
-        cause = next((episode.error for episode in episodes if episode.error), "")
+        cause = next((episode.error for episode in episodes if episode.error), " ".join(warnings))
         raise ValueError(f"No demonstration of a warm-up step could be played. {cause}")
     return played
 

@@ -11,11 +11,13 @@ import rl
 from envs import Outcome, Suite, Task
 from experiments import evaluate, export, report, runs, serve, train
 from experiments.config import load_config, to_settings
+from experiments.resuming.checks import task_changes
+from experiments.resuming.code_hashes import code_hashes
 from experiments.resuming.rebuilt_config import EVERYTHING, TO_PLAY, rebuilt_config
 from experiments.resuming.stored_config import differences, to_json
 from rl.run import later_evaluations
 from rl.run import workdir as files
-from rl.run.best import best_step
+from rl.run.best import best_steps
 from rl.run.checkpoints import chosen_step, saved_steps
 from tests.helpers import tiny
 
@@ -83,16 +85,22 @@ def test_the_best_checkpoint_is_kept_beside_the_newest_and_any_of_them_opens(tra
         runs.load(config(), trained, 1)
 
 
-def test_only_scores_of_one_measure_and_size_are_compared_and_the_later_of_equals_wins():
+def test_each_measure_and_size_has_its_best_and_the_later_of_equals_wins():
     def rows(*scores, name="won", tasks=8, first=0):
         made = ({f"eval/{name}": score, f"eval/success/{name}": score, "eval/tasks": tasks} for score in scores)
         return [{"step": step, **row} for step, row in enumerate(made, first)]
 
-    assert best_step(rows(0.5, 0.7, 0.7, None), range(9)) == 2
-    assert best_step(rows(0.5, 0.9, 0.6), {0, 2}) == 2
-    assert best_step(rows(1.0, tasks=2) + rows(0.3, 0.2, first=1), range(9)) == 1
-    assert best_step(rows(5.0, name="other") + rows(0.3, 0.2, first=1), range(9)) == 1
-    assert best_step(rows(0.5), {3}) is None
+    assert best_steps(rows(0.5, 0.7, 0.7, None), range(9)) == {2}
+    assert best_steps(rows(0.5, 0.9, 0.6), {0, 2}) == {2}
+    assert best_steps(rows(1.0, tasks=2) + rows(0.3, 0.2, first=1), range(9)) == {0, 1}
+    assert best_steps(rows(5.0, name="other") + rows(0.3, 0.2, first=1), range(9)) == {0, 1}
+    assert best_steps(rows(0.5), {3}) == set()
+
+
+def test_a_save_of_the_best_does_not_push_a_periodic_checkpoint_out(tmp_path):
+    Scheduled.step_now = 0
+    runs.train(config(steps=3, checkpoint__every=0), tmp_path)
+    assert sorted(saved_steps(files.locate(tmp_path))) == [0, 2, 3]
 
 
 def test_scores_go_by_kind_whatever_the_letter_case_and_sampled_episodes_are_stored(trained):
@@ -121,16 +129,29 @@ def test_every_checkpoint_is_evaluated_into_the_report_and_the_best_is_exported(
     assert rows[0]["majority"] == max(predictions, key=predictions.count)
 
 
-def test_later_evaluations_of_another_size_choose_the_best_only_if_they_cover_every_checkpoint(run):
-    def best_after(scores, **changes):
+def test_later_evaluations_choose_the_best_only_if_they_are_larger_and_cover_every_checkpoint(run):
+    def best_after(scores, tasks=100, name="exact_match", is_same_task=True):
         for step, score in scores.items():
-            row = {"eval/tasks": 100, "eval/exact_match": score}
-            later_evaluations.store(files.locate(run), files.load_config(run) | changes, step, row, {})
+            row = {"step": step, "eval/tasks": tasks, f"eval/{name}": score, f"eval/success/{name}": score}
+            later_evaluations.store(files.locate(run), files.load_config(run), row, {}, is_same_task)
         return chosen_step(files.locate(run), "best")
 
-    assert best_after({2: 0.0, 3: 0.0, 4: 1.0}, data={"path": "another task"}) == 2
+    for other in ({"is_same_task": False}, {"tasks": 1}, {"name": "tool_use"}):
+        assert best_after({2: 0.0, 3: 0.0, 4: 1.0}, **other) == 2
     assert best_after({3: 0.6, 4: 0.5}) == 2
     assert best_after({2: 0.4}) == 3
+    assert best_after({3: 0.0}, tasks=3) == 3
+
+
+def test_an_evaluation_under_an_edited_reward_or_other_limits_is_not_the_runs_own(trained, monkeypatch):
+    def changes(**keys):
+        settings = to_settings(config(**keys))
+        return task_changes(files.locate(trained), settings, suite(), code_hashes(settings))
+
+    assert changes(eval__tasks=2, sampling__slots=2) == []
+    assert changes(sampling__max_turns=2) == ["sampling.max_turns"]
+    monkeypatch.setitem(globals(), "SCORES", [1.0] * 6)
+    assert changes() == ["the code of suite"]
 
 
 def test_the_report_gives_scores_by_a_column_that_the_run_did_not_log(run, command):
@@ -150,7 +171,10 @@ def test_a_step_past_the_budget_gets_its_page_when_asked(run, monkeypatch):
 
 
 def test_the_keys_of_eval_may_change_on_a_resume_and_that_is_recorded(run):
+    with pytest.raises(ValueError, match=r"finished run .* --step=all"):
+        runs.train(config(eval__tasks=2), run)
     runs.train(config(steps=5, eval__every=5, eval__tasks=2), run)
+    assert sorted(saved_steps(files.locate(run))) == [2, 4, 5]
     assert [row["eval/tasks"] for row in rl.load_metrics(run) if "eval/tasks" in row] == [4] * 5 + [2]
     assert "eval.tasks changed from 4 to 2 after step 4" in (run / "report.html").read_text()
 

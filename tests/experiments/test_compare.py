@@ -202,6 +202,7 @@ def test_arms_on_the_command_line_may_have_arguments_or_be_the_users_own():
         ("reward_to_go(gamma=2)", "out of range"),
         ("reward_to_go(gamma=print(1))", "expected NAME"),
         ("mine.py:credit", "MODULE.NAME"),
+        ("rl.credit.broadcast", "takes more than a group"),
         ("nowhere.credit", "No module named 'nowhere'"),
         ("tests.helpers.remembering.missing", "no attribute 'missing'"),
     ],
@@ -225,6 +226,7 @@ def test_the_figure_has_each_arms_interval_against_what_it_spent_under_its_own_n
         np.testing.assert_allclose(panel.lines[0].get_xydata(), [[0, 0.125], [end, 0.25]])
     highest = panel.collections[0].get_paths()[0].vertices[:, 1].max()
     assert highest == pytest.approx(stats.t.interval(0.95, 2, 0.25, stats.sem(FINAL["grpo_or"]))[1])
+    assert "GRPO $1" in cells(redraw(finished))
     with pytest.raises(ValueError, match="would make two arms alike"):
         redraw(finished, names=dict.fromkeys(ARMS, "same"))
 
@@ -232,3 +234,14 @@ def test_the_figure_has_each_arms_interval_against_what_it_spent_under_its_own_n
 def test_the_configs_own_credit_is_called_by_its_function():
     assert credit_name(to_json(tiny.settings(credit=running))["credit"]) == "less_the_running_mean"
     assert credit_name(to_json(tiny.settings(credit=lambda group: group.logp))["credit"]) == "custom"
+
+
+def test_names_follow_the_order_of_the_credits_also_in_a_redraw(finished, monkeypatch, capsys):
+    compare(load_config("smoke", NO_MODEL), ARMS, finished)
+    words = ["compare", f"--workdir={finished}", f"--credits={','.join(reversed(ARMS))}", "--names=Tree,Plain"]
+    monkeypatch.setattr(sys, "argv", [*words, "--redraw"])
+    main()
+    assert cells(capsys.readouterr().out)["Plain"][-1].startswith("0.250")
+    monkeypatch.setattr(sys, "argv", words)
+    with pytest.raises(ValueError, match="Pass its --config"):
+        main()

@@ -1,6 +1,7 @@
 """Each problem that `inspect` can name is planted in a task that a tiny model has been warmed up on."""
 
 import functools
+import subprocess
 import sys
 
 import jax
@@ -8,10 +9,11 @@ import pytest
 
 from envs import Suite, Task, ToolEnv
 from envs.rewards import evidence_found, exact_match
-from experiments import inspect, runs
+from experiments import runs
 from experiments.config import changed, load_config
+from experiments.inspection import command as inspect
 from experiments.studies.arms import warmed_up
-from tests.helpers import tiny
+from tests.helpers import ROOT, tiny
 
 COLOURS = "red", "tan"
 WORDS = ("<look>", "</look>", "<answer>", "</answer>", "<result>", "</result>", *COLOURS)
@@ -143,3 +145,14 @@ def test_a_shipped_config_of_smollm2_has_no_problem(name, data):
     if name in ("squad", "briefing"):
         config.data.path = str(next(data.rglob("dev-v1.1.json")))
     assert not inspect.inspect(config).problems
+
+
+@pytest.mark.slow
+def test_a_misspelt_measure_is_refused_as_training_would(inspected):
+    with pytest.raises(ValueError, match="'rigth' is no metric"):
+        inspected({"eval__metric": "rigth"})
+
+
+def test_the_command_does_not_hide_pythons_inspect_from_a_command_that_is_run_by_its_path():
+    code = "import inspect; inspect.signature(print)"
+    subprocess.run([sys.executable, "-S", "-c", code], cwd=ROOT / "experiments", check=True)

@@ -6,7 +6,6 @@ It runs the config's warm-up first, and stores only a page of the episodes. It e
 import argparse
 import dataclasses
 import itertools
-import logging
 import sys
 from collections.abc import Iterator, Sequence
 from random import Random
@@ -16,6 +15,7 @@ from ml_collections import ConfigDict
 from rich.console import Console
 from rich.text import Text
 
+from envs.protocol import Task
 from envs.runtime.user_code import printable
 from experiments import cli, runs
 from experiments.inspection import problems, scripted
@@ -27,6 +27,7 @@ from rl.run.metrics import Metrics
 from rl.run.migration import with_keys
 from rl.run.workdir import locate, replace
 from rl.stages.pipeline import IN_EVALUATION
+from rl.stages.success import check_measured
 from rl.state import State
 from rl.trainer import Trainer
 from sampling.episode import Episode, Source
@@ -34,7 +35,7 @@ from sampling.episode import Episode, Source
 GROUPS, ROUNDS = 4, 3
 """Groups that are played at once, and how often at most while none has any signal."""
 OPENINGS = 32
-"""Tasks whose prompts are looked at."""
+"""Tasks of each split whose prompts are looked at."""
 
 
 class Inspection(NamedTuple):
@@ -50,8 +51,8 @@ def inspect(config: ConfigDict, workdir: str | None = None, step: str | None = N
     """Inspects a config's policy after its warm-up, or a checkpoint of a run."""
     trainer, state = runs.load(config, workdir, step)
     settings, suite, chat = trainer.settings, trainer.suite, state.policy.sampler.chat
-    places = Random(settings.seed).sample(range(len(suite.train)), min(OPENINGS, len(suite.train)))
-    openings = [scripted.opening(suite, suite.train[n], chat, settings.sampling) for n in places if not settings.seats]
+    tasks = [] if settings.seats else [*_some(suite.train), *_some(suite.eval)]
+    openings = [scripted.opening(suite, task, chat, settings.sampling) for task in tasks]
     found = [*problems.in_both_splits(settings, suite), *problems.long_prompts(openings)]
     if openings and all(one.is_too_long for one in openings):
         return Inspection([], found, 0.0, False)
@@ -59,9 +60,16 @@ def inspect(config: ConfigDict, workdir: str | None = None, step: str | None = N
     for state, row in () if workdir else trainer.warm_up(state):  # noqa: B007, B020
         print(f"warm-up {row['warmup/step']}/{settings.warmup.steps}", end="\r", file=sys.stderr)
     episodes, metrics = _play(trainer, state)
+    check_measured(episodes, settings.eval.metric)
     found += _problems_of(trainer, state, episodes, openings)
-    seconds = (metrics["time/step"] - metrics["time/compile"]) * settings.batch.tasks / GROUPS
-    return Inspection(episodes, found, seconds, problems.has_signal(episodes))
+    # The whole step's time would include the first calls of many small programs.
+    phases = {name: spent for name, spent in metrics.items() if name.startswith("time/")}
+    seconds = sum(phases.values()) - phases["time/step"] - phases["time/compile"]
+    return Inspection(episodes, found, seconds * settings.batch.tasks / GROUPS, problems.has_signal(episodes))
+
+
+def _some(tasks: Sequence[Task]) -> list[Task]:
+    return [tasks[place] for place in Random(0).sample(range(len(tasks)), min(OPENINGS, len(tasks)))]
 
 
 def _play(trainer: Trainer, state: State) -> tuple[list[Episode], Metrics]:
@@ -136,7 +144,6 @@ def main() -> None:
     parser.add_argument("--out", help="the page of episodes; by default, runs/CONFIG-inspect.html")
     cli.add_step_flag(parser)
     flags, config = cli.parse(parser, needs=EVERYTHING)
-    logging.getLogger("rl.run.alarms").setLevel(logging.ERROR)  # Its warnings are among the problems.
     found = inspect(config, flags.workdir, flags.step)
     console = Console(highlight=False, markup=False, soft_wrap=True)
     _show(console, found, config)
@@ -147,7 +154,3 @@ def main() -> None:
         console.print(f"\nAll the episodes: {path}")
     if found.problems:
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    cli.run(main)
