@@ -14,8 +14,8 @@ from ml_collections import ConfigDict
 from experiments import runs
 from experiments.comparison import summary
 from experiments.config import changed, to_settings
+from experiments.outputs.charts import scores
 from experiments.outputs.stored_kinds import metrics_by_kind
-from experiments.report import scores
 from experiments.resuming import checks, history
 from experiments.resuming.code_hashes import METHOD, Hashes, code_hashes
 from experiments.resuming.stored_config import contrast, credit_name, differences, settled, to_json

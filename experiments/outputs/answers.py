@@ -25,12 +25,8 @@ def answers_table(episodes: Sequence[Episode]) -> bytes:
     chosen = _majority_answers(episodes)
     writer = csv.writer(text := io.StringIO())
     seated = ["seat"] if any(episode.seat for episode in episodes) else []
-    writer.writerow(
-        map(
-            as_text,
-            [*seated, "id", "question", "prediction", "answers", *names, "end", "error", *["majority"] * bool(chosen)],
-        )
-    )
+    closing = ["end", "error", "majority"] if chosen else ["end", "error"]
+    writer.writerow(map(as_text, [*seated, "id", "question", "prediction", "answers", *names, *closing]))
     for episode, row in zip(episodes, scores, strict=True):
         task, prediction = episode.task, episode.transcript().answer or ""
         seat = [str(episode.seat)] if seated else []

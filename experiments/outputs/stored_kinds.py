@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from envs.chat.messages import folded
 from rl.kinds import scores_by_kind
 from rl.run.metrics import kind
 from rl.run.workdir import episode_files, load_config, load_episodes, load_metrics
@@ -20,7 +21,10 @@ def metrics_by_kind(workdir: epath.Path, columns: Sequence[str]) -> list[dict[st
     evaluations = [row for row in rows if kind(row) == "eval"]
     for split in ("eval", "eval_sampled"):
         stored = set(episode_files(workdir, split).values())
-        for row in (row for row in evaluations if row["step"] in stored):
+        for row in evaluations:
+            logged = {name.split("/")[2] for name in row if name.startswith(f"{split}/by/")}
+            if row["step"] not in stored or logged >= set(map(folded, columns)):
+                continue
             episodes = [e for e in load_episodes(workdir, row["step"], split) if e.seat not in frozen]
             row |= {f"{split}/{name}": value for name, value in scores_by_kind(episodes, columns).items()}
     if evaluations and not any("/by/" in name for row in evaluations for name in row):

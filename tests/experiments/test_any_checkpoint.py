@@ -74,6 +74,7 @@ def command(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_beside_the_newest_and_any_of_them_opens(trained):
     assert sorted(saved_steps(files.locate(trained))) == [2, 3, 4]
     best, second, newest = (runs.load(config(), trained, step)[1] for step in ("best", 2, None))
@@ -97,12 +98,14 @@ def test_each_measure_and_size_has_its_best_and_the_later_of_equals_wins():
     assert best_steps(rows(0.5), {3}) == set()
 
 
+@pytest.mark.slow
 def test_a_save_of_the_best_does_not_push_a_periodic_checkpoint_out(tmp_path):
     Scheduled.step_now = 0
     runs.train(config(steps=3, checkpoint__every=0), tmp_path)
     assert sorted(saved_steps(files.locate(tmp_path))) == [0, 2, 3]
 
 
+@pytest.mark.slow
 def test_scores_go_by_kind_whatever_the_letter_case_and_sampled_episodes_are_stored(trained):
     last = rl.load_metrics(trained)[-1]
     kinds = {"easy": (2, 0.1), "a\N{DIVISION SLASH}b <i>": (1, 0.13), "(none)": (1, 0.07)}
@@ -118,6 +121,7 @@ def test_scores_go_by_kind_whatever_the_letter_case_and_sampled_episodes_are_sto
         runs.load(config(eval__by="level,topic"))
 
 
+@pytest.mark.slow
 def test_every_checkpoint_is_evaluated_into_the_report_and_the_best_is_exported(run, command, tmp_path):
     assert "Wrote step 2" in command(export, f"--workdir={run}", f"--out={tmp_path / 'best'}", "--step=Best")
     lines = command(evaluate, "--config=mine", f"--workdir={run}", "--step=all").splitlines()
@@ -129,6 +133,7 @@ def test_every_checkpoint_is_evaluated_into_the_report_and_the_best_is_exported(
     assert rows[0]["majority"] == max(predictions, key=predictions.count)
 
 
+@pytest.mark.slow
 def test_later_evaluations_choose_the_best_only_if_they_are_larger_and_cover_every_checkpoint(run):
     def best_after(scores, tasks=100, name="exact_match", is_same_task=True):
         for step, score in scores.items():
@@ -143,6 +148,7 @@ def test_later_evaluations_choose_the_best_only_if_they_are_larger_and_cover_eve
     assert best_after({3: 0.0}, tasks=3) == 3
 
 
+@pytest.mark.slow
 def test_an_evaluation_under_an_edited_reward_or_other_limits_is_not_the_runs_own(trained, monkeypatch):
     def changes(**keys):
         settings = to_settings(config(**keys))
@@ -154,6 +160,7 @@ def test_an_evaluation_under_an_edited_reward_or_other_limits_is_not_the_runs_ow
     assert changes() == ["the code of suite"]
 
 
+@pytest.mark.slow
 def test_the_report_gives_scores_by_a_column_that_the_run_did_not_log(run, command):
     command(report, f"--workdir={run}", "--by=Row")
     assert "exact_match by row" in (run / "report.html").read_text()
@@ -162,6 +169,7 @@ def test_the_report_gives_scores_by_a_column_that_the_run_did_not_log(run, comma
             command(report, f"--workdir={run}", flag)
 
 
+@pytest.mark.slow
 def test_a_step_past_the_budget_gets_its_page_when_asked(run, monkeypatch):
     shutil.rmtree(run / "report")
     monkeypatch.setattr("experiments.outputs.episode_pages.BUDGET", 1)
@@ -170,6 +178,7 @@ def test_a_step_past_the_budget_gets_its_page_when_asked(run, monkeypatch):
     assert sorted(path.name for path in run.glob("report/train-*")) == ["train-2.html", "train-4.html"]
 
 
+@pytest.mark.slow
 def test_the_keys_of_eval_may_change_on_a_resume_and_that_is_recorded(run):
     with pytest.raises(ValueError, match=r"finished run .* --step=all"):
         runs.train(config(eval__tasks=2), run)
@@ -180,6 +189,7 @@ def test_the_keys_of_eval_may_change_on_a_resume_and_that_is_recorded(run):
 
 
 @pytest.mark.parametrize("module", [evaluate, train, serve])
+@pytest.mark.slow
 def test_a_command_that_needs_the_users_code_asks_for_the_config(module, trained, command):
     with pytest.raises(ValueError, match="--config"):
         command(module, f"--workdir={trained}")

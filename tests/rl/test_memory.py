@@ -44,6 +44,7 @@ def test_a_step_is_credited_by_the_memory_of_the_steps_before_it():
     assert "mine, before it has learned" in view(second, {"mine": running}).html
 
 
+@pytest.mark.slow
 def test_each_seat_has_a_memory_of_its_own():
     settings = tiny.settings(credit=running, seats={"ann": "policy", "bob": "policy"})
     trainer, state = tiny.started(settings, tiny.policy(), whispers.whispers())
@@ -52,6 +53,7 @@ def test_each_seat_has_a_memory_of_its_own():
     assert max(map(abs, first_advantages(trainer.step(state)[2]))) < 10
 
 
+@pytest.mark.slow
 def test_each_suite_of_a_mixture_has_a_memory_of_its_own():
     tasks = [dataclasses.replace(task, info={"suite": name}) for task, name in zip(tiny.TASKS, "ab", strict=False)]
     trainer, state = tiny.started(tiny.settings(credit=running), tiny.policy(), Suite(tasks, [], tiny.Chatter))
@@ -79,6 +81,7 @@ def test_arms_with_and_without_a_memory_share_a_warm_up_and_their_runs_reopen(tm
     assert runs.load(config, tmp_path / "seed-0/running")[1].memory is None
 
 
+@pytest.mark.slow
 def test_sketches_have_the_inner_products_of_the_gradients_before_the_head():
     policy = tiny.policy()
     episodes = policy.sample(tiny.Chatter, tiny.TASKS[:1], 2, seed=0)
