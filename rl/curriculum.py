@@ -44,15 +44,16 @@ class Curriculum:
 
 
 def still_differing(fade: float = 0.7, by: str | None = None) -> Curriculum:
-    """Weighs a task by the spread of the total rewards in its recent groups. A group that ties teaches nothing.
+    """Weighs a task by the square of the spread of the total rewards in its recent groups. A tie teaches nothing.
 
-    Until a task has been played, it is taken to be like the others, or like those of its kind.
+    Until a task has been played, it is taken to be like the others, or like those of its kind. Without the square, the
+    many tasks that are unknown would outweigh the few that are known to teach.
 
     Args:
         fade: What a task's earlier visits still count for, after each new one.
         by: A column of `Task.info`. Without it, nothing is gained until tasks come a second time.
     """
-    return Curriculum(partial(no_visits, by=by), partial(with_visit, fade=within("fade", fade)), expected_spreads)
+    return Curriculum(partial(no_visits, by=by), partial(with_visit, fade=within("fade", fade)), squared_spreads)
 
 
 def no_visits(tasks: Sequence[Task], *, by: str | None) -> dict[str, np.ndarray]:
@@ -72,13 +73,13 @@ def with_visit(memory: Mapping, place: int, episodes: Sequence[Episode], *, fade
     return {**memory, "visits": visits, "spreads": spreads}
 
 
-def expected_spreads(memory: Mapping) -> np.ndarray:
+def squared_spreads(memory: Mapping) -> np.ndarray:
     kinds, visits, spreads = memory["kinds"], memory["visits"], memory["spreads"]
     # Each task that was played counts once, however often it was drawn.
     own, was_played = spreads / np.maximum(visits, 1), visits > 0
     of_all = own.sum() / max(was_played.sum(), 1)
     of_kind = (np.bincount(kinds, own) + of_all) / (np.bincount(kinds, was_played) + 1)
-    return (spreads + PRIOR_VISITS * of_kind[kinds]) / (visits + PRIOR_VISITS)
+    return np.square((spreads + PRIOR_VISITS * of_kind[kinds]) / (visits + PRIOR_VISITS))
 
 
 PRESETS = {"still_differing": still_differing}

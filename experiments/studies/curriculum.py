@@ -17,7 +17,9 @@ from envs.suites.cues import Drill, cues
 from experiments.studies import races
 
 SEEDS = 20
-ARMS: races.ByName = {"even": {}, "still_differing": {"curriculum": "still_differing"}}
+RATE = {"optimizer.learning_rate": 4e-3}
+"""It was tuned for the even draw, as `races` tunes. A step that ties makes no update, so it serves both arms."""
+ARMS: races.ByName = {"even": RATE, "still_differing": {**RATE, "curriculum": "still_differing"}}
 TASKS = {"seven in eight idle": {"horizon": 8, "idle": 7}}
 POOL = 256
 
@@ -48,7 +50,7 @@ class _Idle(Drill):
 
 def get_config() -> ConfigDict:
     config = races.get_config()
-    config.update(suite=mostly_idle, steps=500)
+    config.update(suite=mostly_idle, steps=500, seed=40)
     return config
 
 

@@ -80,7 +80,7 @@ class Races:
         """A record for each credit and seed on one task. An unsolved run counts with all the episodes that it had."""
         found = []
         for label in self._credits:
-            rate = self._tuned_rate(dials, label)
+            rate = self._credits[label].get("optimizer.learning_rate") or self._tuned_rate(dials, label)
             for seed in range(self._config.seed, self._config.seed + seeds):
                 result = self._result(dials, label, rate, seed, "test")
                 found.append({"label": label, "seed": seed, "dials": dict(dials), "rate": rate, **result})

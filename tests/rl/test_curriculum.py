@@ -56,7 +56,7 @@ def test_the_weights_are_those_worked_by_hand():
     state = played(own, played(own, state, {0: [0, 2], 1: [1, 1]}), {0: [0, 1], 2: [None, 1]})
     # Task 0 has 1.5 visits and a spread of 0.5 * 1 + 0.5. The mean of the two that were played is then 1/3.
     expected = [(1 + 1 / 6) / 2, (1 / 6) / 1.5, 1 / 3]
-    np.testing.assert_allclose(still_differing().weights(state.curriculum)[:3], expected, rtol=1e-6)
+    np.testing.assert_allclose(still_differing().weights(state.curriculum)[:3], np.square(expected), rtol=1e-6)
 
 
 def test_a_task_that_was_never_played_is_taken_to_be_like_its_kind():
