@@ -43,7 +43,7 @@ def test_it_leads_to_a_served_policy_that_uses_the_tool_and_to_a_figure(tmp_path
         return shown
 
     commands = map(shlex.split, re.findall(r"^\$ python (.*)", page, re.M))
-    inspect, train, evaluate, export, serve, ask, compare = commands
+    inspect, train, evaluate, export, serve, ask, compare, drill = commands
     assert run(["-c", "import rl; print(rl.__file__)"]).startswith(str(site))
     assert "Nothing was found" in run(inspect)
     run(train)
@@ -57,5 +57,5 @@ def test_it_leads_to_a_served_policy_that_uses_the_tool_and_to_a_figure(tmp_path
             assert "10.2" in run(ask)
         finally:
             server.terminate()
-    assert "Outcome only" in run(compare)
+    assert "Outcome only" in run(compare) and "Whole episode" in run(drill)
     assert all((folder / path).exists() for path in re.findall(r"`(runs/[^`]+)`", page))
