@@ -30,7 +30,7 @@ class Remember:
         self._settings, self._credit = settings, resolve(settings.credit)
         self._shape = largest_shape(settings.batch.group, settings.forks, settings.sampling)
         self._update = jax.jit(lambda memory, groups: updated_memory(self._credit, memory, groups))
-        seats = settings.seats_played_by("policy", "own") or [None]
+        seats = settings.seats_played_by("policy", "own") or [""]
         suites = sorted({str(task.info.get("suite", "")) for task in suite.train}) if self._credit.init else []
         self._names = [_name(seat, own) for seat in seats for own in suites]
 

@@ -142,7 +142,7 @@ def test_a_shipped_config_of_a_tiny_model_has_no_problem(name):
 @pytest.mark.parametrize("name", ["almanac", "almanac_agent", "textworld", "squad", "briefing"])
 def test_a_shipped_config_of_smollm2_has_no_problem(name, data):
     config = changed(load_config(name), {"mesh.fsdp": 1})
-    if name in ("squad", "briefing"):
+    if name == "squad":
         config.data.path = str(next(data.rglob("dev-v1.1.json")))
     assert not inspect.inspect(config).problems
 
