@@ -115,14 +115,15 @@ def constant_rewards(episodes: Sequence[Episode], scripted: Sequence[Episode]) -
 
     A turn reward counts only where calls were made: many games have one that they seldom use.
     """
+    if not scripted:
+        return
     paid, has_calls = defaultdict(set), any(turn.calls for episode in episodes for turn in episode.turns)
     for episode in (episode for episode in (*episodes, *scripted) if episode.error is None):
         for name, value in (episode.paid() if has_calls else episode.rewards).items():
             paid[name].add(value)
     sampled = {name for episode in episodes for name in episode.paid()} - {POLICY_FAULT}
     for name in sorted(name for name in sampled if len(paid[name]) == 1):
-        tried = ", and in scripted ones with right and with empty replies" if scripted else ""
-        seen = f"{name!r} is {paid[name].pop():g} in every sampled episode{tried}."
+        seen = f"{name!r} is {paid[name].pop():g} in every sampled episode, and for right and for empty replies."
         yield Problem("A reward never varies", seen, "Check what it reads, in `suite`. A constant teaches nothing.")
 
 
