@@ -80,7 +80,7 @@ class Drill(Env):
         paid_turn = len(self._correct) - 1 - self._dials.delay
         earned = paid_turn >= 0 and self._correct[paid_turn]
         noise = Random(f"{self._task.id} noise {self._correct}").gauss(0, self._dials.noise)
-        return Step(prompt=self.reset(), rewards={"paid": earned + self._bait() + noise})
+        return Step(prompt=self.reset(), rewards={"paid": earned + self._bait() + noise}, state=self._place())
 
     def score(self, end: End) -> Outcome:
         if len(self._correct) < self._dials.horizon:

@@ -45,9 +45,11 @@ def fitted(lags: int = 16, steps: float = 12.0) -> Credit:
     """`reward_to_go`, without the lags at which recent steps show no effect of a move on a reward.
 
     It keeps a lag whose gradient points the same way in different turns. It drops the others only while their sum shows
-    no such gradient, and that of the kept lags is shown to raise the total reward. Until then it is `reward_to_go`,
-    and unbiased. Afterwards it is a heuristic. The outcome always reaches every turn, and what is kept is scaled to the
-    spread of `reward_to_go`. The weights are logged, as `credit/lag_0` and so on. A step takes one more forward pass.
+    no such gradient, and that of the kept lags is shown to raise the total reward. Until then it is `reward_to_go`:
+    unbiased, with the constant `(G - 1) / G`. Afterwards it is a heuristic.
+
+    The outcome always reaches every turn, and what is kept is scaled to the spread of `reward_to_go`. The weights are
+    logged, as `credit/lag_0` and so on. A step takes one more forward pass.
 
     Args:
         lags: How many lags are judged one by one. Later rewards are judged together.

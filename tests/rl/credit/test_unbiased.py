@@ -74,6 +74,7 @@ def expected_gradient(function, size, weigh=lambda members: 1 / len(members), fo
 
 
 UNBIASED = {
+    "fitted": (credit.fitted().at(), "(G - 1) / G"),
     "rloo": (credit.rloo(), "1"),
     "dr_grpo": (credit.dr_grpo(), "(G - 1) / G"),
     "reward_to_go": (credit.reward_to_go(), "(G - 1) / G"),
