@@ -54,6 +54,7 @@ def test_the_guides_own_environment_trains_from_outside_the_checkout(tmp_path):
     assert len(source.splitlines()) <= 40
     (tmp_path / "orders.py").write_text(source)
     tiny_model = "model.name=scratch", "model.layers=1", "steps=1", "warmup.steps=2", "sampling.slots=8"
+    tiny_model += "sampling.max_context=320", "sampling.max_turn_tokens=64"  # Its tokens are bytes.
     done = command("experiments.train", "--config=orders.py", *(f"--config.{key}" for key in tiny_model), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "rewards/found" in next(row for row in rl.load_metrics(tmp_path / "runs/orders") if "loss" in row)
