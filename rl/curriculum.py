@@ -11,7 +11,7 @@ import numpy as np
 
 from envs.protocol import Suite, Task
 from rl.credit.calls import call_preset
-from rl.credit.levels import within
+from rl.credit.levels import layout, within
 from rl.groups import by_group
 from rl.kinds import check_columns, kind_of
 from rl.run import hosts
@@ -120,8 +120,8 @@ class Tutor:
             for group in by_group(episodes):
                 for place in self._places[group[0].task.id, group[0].task.question]:
                     memory = jax.tree.map(np.asarray, self._curriculum.update(memory, place, group))
-            if _layout(memory) != _layout(state.curriculum):
-                raise ValueError(f"Curriculum.update returned {_layout(memory)}; expected {_layout(state.curriculum)}.")
+            if layout(memory) != layout(state.curriculum):
+                raise ValueError(f"Curriculum.update returned {layout(memory)}; expected {layout(state.curriculum)}.")
             return memory, {"curriculum/tasks": float(1 / np.sum(self._chances(memory) ** 2))}
 
         memory, metrics = hosts.on_first(update)
@@ -140,7 +140,3 @@ class Tutor:
             raise ValueError(f"Curriculum.weights gave {weights!r:.80}; expected {count} finite numbers from 0.")
         shares = weights / weights.sum() if weights.any() else np.full(count, 1 / count)
         return (1 - EVEN_SHARE) * shares + EVEN_SHARE / count
-
-
-def _layout(memory: Any) -> Any:
-    return jax.tree.map(lambda x: f"{jax.dtypes.result_type(x)}{list(x.shape)}", memory)

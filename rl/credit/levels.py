@@ -129,8 +129,13 @@ def is_spoilt(before: Any, after: Any) -> bool:
     return any(np.any(np.isnan(new) | (np.isinf(new) & (new != old))) for old, new in pairs)
 
 
+def layout(memory: Any) -> Any:
+    """A memory with each array replaced by its type and shape, as text that can be compared and shown."""
+    return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", memory)
+
+
 def _check_like(first: Any, memory: Any, name: str) -> None:
-    expected, found = (jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", m) for m in (first, memory))
+    expected, found = layout(first), layout(memory)
     if expected != found:
         raise ValueError(f"{name} is {found}; expected the types and shapes that Credit.init gives, {expected}.")
 
