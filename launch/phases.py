@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from launch import hlo
+from models.architecture import ATTENTION, STATE
 from models.chips import GIB
 from models.programs import Traces, compile_all
 from rl.critic import CRITIC_GIVEN
@@ -69,7 +70,7 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
     # With LoRA the sampler's copy is made from merged weights, which are as large as the base.
     copies = 1 + len(players)
     copied = always | {"merged": copies * per_chip(body.base), "sampler_weights": copies * per_chip(layout.weights())}
-    sampling = copied | {"cache": per_chip(layout.pool())}
+    sampling = copied | {"cache": per_chip(layout.pool()[ATTENTION]), "states": per_chip(layout.pool().get(STATE))}
 
     (update, steps), sampler = _update_programs(learners[SHARED], body), layout.trace()
 
@@ -88,13 +89,18 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
 
 def _held_by_a_pass(body: Body, learning: bool) -> dict[str, int]:
     """The bytes of what a pass holds, besides the gradient of the weights."""
-    layers, size = body.model.architecture.layers, body.packer.micro_batch
-    trunk = layers * per_chip((body.memory(body.model.dtype), body.memory(jnp.float32) if learning else ()))
+    counts, size = body.model.architecture.counts, body.packer.micro_batch
+
+    def memory(kind: str) -> int:
+        gradient = body.memory(kind, jnp.float32) if learning else ()
+        return counts.get(kind, 0) * per_chip((body.memory(kind, body.model.dtype), gradient))
+
+    held = {"trunk": memory(ATTENTION), "trunk_states": memory(STATE)}
     if not body.model.backend.scan:
-        each = per_chip((body.hidden(size), body.saved(size))) if learning else 0
-        return {"trunk": trunk, "activations": (layers + 1) * each}
+        each = {kind: per_chip((body.hidden(size), body.saved(kind, size))) if learning else 0 for kind in counts}
+        return held | {"activations": sum(counts[kind] * each[kind] for kind in counts) + max(each.values())}
     stack, _, tapes, _ = Scanned.shapes(body, learning)
-    return {"trunk": trunk, "activations": per_chip(tapes), "stacked_weights": per_chip(stack)}
+    return held | {"activations": per_chip(tapes), "stacked_weights": per_chip(stack)}
 
 
 def _scoring(always: dict[str, int], scorers: Sequence[Body]) -> Phase:
@@ -195,9 +201,11 @@ def advise(settings: Settings, layout: Layout, phases: dict[str, Phase], peaks: 
         "reward_models": [*spread, "Choose a smaller reward model."],
         "scorer_keys": [*split, "Lower the reward model's max_context.", *narrow],
         "trunk": [*split, "Lower sampling.max_context or packing.shared.", *narrow],
+        "trunk_states": [*split, "Lower sampling.max_context."],
         "activations": [*remat, "Lower packing.micro_batch.", *narrow],
         "sampler_weights": [*narrow, "Choose chips with more memory: a replica has at most one for each key head."],
         "cache": [cache or "Lower sampling.max_context.", *narrow],
+        "states": ["Lower sampling.rows and sampling.slots."],
         "gradient": ["Lower packing.micro_batch.", *split],
         "prefill": ["Lower sampling.prefill_tokens."],
         "decode": ["Lower sampling.slots."],

@@ -22,10 +22,10 @@ from experiments.config import to_settings
 from launch import compilers, roofline
 from launch.phases import Phase, advise, measure, plan
 from models import huggingface
-from models.architecture import read_architecture
 from models.attention.kernel import Unsuited
 from models.backend import JOBS
 from models.chips import CHIPS, GIB, Chip
+from models.families import read_architecture
 from rl.defaults import within_positions
 from rl.kernels import candidates
 from rl.policy import make_body, open_model

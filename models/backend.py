@@ -40,7 +40,10 @@ class Backend:
         block: Keys in a block of the update's memory.
         queries: Tokens in a block of the update's queries, on the XLA path.
         keys: For each job, the keys that a query meets in one round of the XLA path.
-        batched: On that path, all of a chunk's blocks of queries go through their rounds together.
+        batched: On that path, all of a chunk's blocks of queries go through their rounds together. So do the
+            states of all the rows that decode.
+        span: Tokens that a layer with a state takes at once in the update.
+        branches: The most places in a trunk at which such a layer keeps a copy of its state for a branch.
         grain: The update's chunks are a multiple of this many tokens.
         page: Tokens in a page of the sampler's cache.
         piece: Prefill cuts text into pieces this long, so that short and long texts fill one shape.
@@ -59,6 +62,8 @@ class Backend:
     queries: int
     keys: FrozenDict[str, int]
     batched: bool
+    span: int
+    branches: int
     grain: int
     page: int
     piece: int
@@ -92,6 +97,8 @@ BACKENDS = {
         queries=64,
         keys=FrozenDict(update=128, prefill=64, decode=64),
         batched=False,
+        span=32,
+        branches=16,
         grain=8,
         page=64,
         piece=16,
@@ -108,6 +115,8 @@ BACKENDS = {
         queries=128,
         keys=FrozenDict(update=256, prefill=256, decode=1024),
         batched=True,
+        span=128,
+        branches=32,
         grain=64,
         page=64,
         piece=16,
@@ -123,6 +132,8 @@ BACKENDS = {
         queries=256,
         keys=FrozenDict(update=256, prefill=512, decode=512),
         batched=True,
+        span=128,
+        branches=32,
         grain=256,
         page=512,
         piece=64,

@@ -19,7 +19,23 @@ from models.sharding import RULES, spec
 
 Matrices = dict[str, Float[Array, "... outputs inputs"]]
 """`gate_proj`, `up_proj` and `down_proj`, of one expert or of several."""
+Choices = Int[Array, "B T active"]
+"""The experts of each token, in ascending order."""
 SMALLEST_TILE, LARGEST_TILE = 8, 512
+
+
+class Routing(NamedTuple):
+    """What a caller tells a layer's experts.
+
+    Attributes:
+        real: Which tokens are not padding. That would all crowd onto the same few experts, so it gets none.
+        given: The experts that tokens go to, whatever the router prefers. Where these are -1, the router decides.
+        layer: The matrices may be a stack of many layers', which this indexes. A slice would copy every expert.
+    """
+
+    real: Bool[Array, "B T"] | None = None
+    given: Choices | None = None
+    layer: Array | int = 0
 
 
 class Routes(NamedTuple):
@@ -45,12 +61,17 @@ class Queue(NamedTuple):
     length: Int[Array, ""]
 
 
-def _route(experts: Experts, scores: Float[Array, "B T E"], real: Bool[Array, "B T"] | None) -> Routes:
-    """Each token's likeliest experts. Tokens that are not `real` would all crowd onto the same few, so get none."""
-    share, expert = jax.lax.top_k(jax.nn.softmax(scores), experts.active)
+def _route(experts: Experts, scores: Float[Array, "B T E"], routing: Routing) -> tuple[Routes, Choices]:
+    """Where each token goes, and its likeliest experts. Shares come from the router even where experts are given."""
+    chances = jax.nn.softmax(scores)
+    likeliest = jnp.sort(jax.lax.top_k(chances, experts.active)[1])
+    expert = likeliest if routing.given is None else jnp.where(routing.given < 0, likeliest, routing.given)
+    share = jnp.take_along_axis(chances, expert, axis=-1)
     if experts.normalised:
         share /= share.sum(-1, keepdims=True)
-    return Routes(expert if real is None else jnp.where(real[..., None], expert, -1), share)
+    if routing.real is not None:
+        expert = jnp.where(routing.real[..., None], expert, -1)
+    return Routes(expert, share), likeliest
 
 
 def mix(
@@ -59,35 +80,32 @@ def mix(
     matrices: Matrices,
     x: Float[Array, "B T W"],
     scores: Float[Array, "B T E"],
-    real: Bool[Array, "B T"] | None = None,
-    layer: Array | int = 0,
-) -> Float[Array, "B T W"]:
-    """The sum of the outputs of the experts that the router `scores` highest for each token, by their shares.
-
-    `matrices` may be a stack of all the layers', which `layer` indexes. A slice of it would copy every expert.
-    """
+    routing: Routing,
+) -> tuple[Float[Array, "B T W"], Choices]:
+    """The sum of the outputs of each token's experts by their shares, and those that the router `scores` highest."""
     stacks = jax.tree.map(lambda matrix: matrix.reshape(-1, *matrix.shape[-3:]), matrices)
     owners = RULES["experts"]
     senders = tuple(axis for axis in owners if axis in RULES["rows"])
     partners = tuple(axis for axis in owners if axis not in senders)
 
-    def device(stacks: Matrices, layer: Array, x: Array, scores: Array, real: Array | None) -> Array:
-        routes = _route(experts, scores, real)  # Outside `shard_map`, XLA gathers every replica's scores for `top_k`.
+    def device(stacks: Matrices, x: Array, scores: Array, routing: Routing) -> tuple[Array, Choices]:
+        # Outside `shard_map`, XLA gathers every replica's scores for `top_k`.
+        routes, likeliest = _route(experts, scores, routing)
         x, routes = jax.lax.all_gather((x, routes), senders, tiled=True)
         held = stacks["up_proj"].shape[1]
         own = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), stacks)
         tokens, expert, share = (array.reshape(-1, array.shape[-1]) for array in (x, *routes))
         tile = _tile_size(expert.size / experts.count)
         queue = _queue(expert.ravel() - held * jax.lax.axis_index(owners), held, tile)
-        queue = queue._replace(expert=queue.expert + layer * held)
+        queue = queue._replace(expert=queue.expert + routing.layer * held)
         sums = _work(tile, queue, own, tokens, share).reshape(x.shape)
         returned = jax.lax.psum_scatter(sums, senders, tiled=True)
-        return jax.lax.psum(returned, partners).astype(x.dtype)
+        return jax.lax.psum(returned, partners).astype(x.dtype), likeliest
 
     rows = spec("rows")
-    inputs = spec(None, "experts"), spec(), rows, rows, rows
+    inputs = spec(None, "experts"), rows, rows, Routing(rows, rows, spec())  # type: ignore[arg-type]
     sharded = jax.shard_map(device, mesh=mesh, in_specs=inputs, out_specs=rows, check_vma=False)
-    return sharded(stacks, jnp.int32(layer), x, scores, real)
+    return sharded(stacks, x, scores, routing._replace(layer=jnp.int32(routing.layer)))
 
 
 def _tile_size(mean_choices: float) -> int:

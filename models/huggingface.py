@@ -17,7 +17,8 @@ import safetensors
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from models.architecture import read_architecture, text_config
+from models.delta_net import row_order
+from models.families import read_architecture, text_config
 from models.rope import both_rope_layouts
 from models.scratch import scratch_config, scratch_tokenizer
 from models.sharding import shardings
@@ -27,12 +28,15 @@ from models.transformer import Params, Transformer, abstract_params, initialise
 SMALL_FILES = ("*.json", "*.jinja", "tokenizer.model")
 PARENTS = {
     **dict.fromkeys(["q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"], "self_attn."),
-    **dict.fromkeys(["gate_proj", "up_proj", "down_proj"], "mlp."),
+    **dict.fromkeys(["gate_proj", "up_proj", "down_proj", "shared_expert", "shared_expert_gate"], "mlp."),
 }
 TEXT_MODEL = {"language_model.": "", "model.language_model.": "model."}
 """How a multimodal checkpoint's names for its text model begin, in two layouts, and how a text model's own do."""
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-VISION = ("vision_tower.", "multi_modal_projector.")
+UNUSED = ("vision_tower.", "multi_modal_projector.", "visual.", "mtp.")
+"""How the names begin of the tensors that read images, or that guess further tokens to speed up serving."""
+BY_KEY_HEAD = {"in_proj_qkv", "conv1d"}
+"""The weights whose rows are in `delta_net.row_order` here."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,8 @@ def tensor_names(path: tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
     """A parameter's name in a checkpoint. The experts' matrices have a name for each expert."""
     if len(path) < 3:
         return [f"{path[0]}.weight" if path[0] in ("lm_head", "score") else f"model.{path[0]}.weight"]
-    layer, module, kind = path
+    layer, module, *inner = path
+    kind = ".".join(inner)
     prefix = f"model.{layer.replace('_', '.')}"
     if module == "experts":
         return [f"{prefix}.mlp.experts.{expert}.{kind}.weight" for expert in range(shape[0])]
@@ -152,6 +157,9 @@ def _read_params(files: ModelFiles, model: Transformer, wanted: Params, tensors:
         own = tensor_names(path, leaves[path].shape)
         if "experts" in path:
             return np.stack([np.asarray(tensors[name][index[1:]], np.float32) for name in own[index[0]]])
+        if BY_KEY_HEAD.intersection(path):
+            rows = row_order(model.architecture)[index[0]]
+            return np.asarray(tensors[own[0]][:, *index[1:]], np.float32)[rows]
         return np.asarray(tensors[own[0]][index], np.float32)
 
     params = {}
@@ -198,7 +206,7 @@ def _unfused(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text_model(tensors: dict[str, Any]) -> dict[str, Any]:
-    """The tensors without any that read images, under the names that a text model gives them."""
+    """The tensors without any that are `UNUSED`, under the names that a text model gives them."""
 
     def renamed(name: str) -> str:
         for prefix, own in TEXT_MODEL.items():
@@ -206,7 +214,7 @@ def _text_model(tensors: dict[str, Any]) -> dict[str, Any]:
                 return own + name.removeprefix(prefix)
         return name
 
-    kept = [name for name in tensors if not name.removeprefix("model.").startswith(VISION)]
+    kept = [name for name in tensors if not name.removeprefix("model.").startswith(UNUSED)]
     return {renamed(name): tensors[name] for name in kept}
 
 
@@ -237,12 +245,15 @@ def export(files: ModelFiles, params: Params, folder: Path) -> None:
     """Writes float32 weights with the model's config, tokenizer and chat template, for transformers 4.57 and 5."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors: dict[str, np.ndarray] = {}
+    architecture = read_architecture(files.config)
     for path, leaf in flatten_dict(params).items():
+        if BY_KEY_HEAD.intersection(path):
+            leaf = np.asarray(leaf)[np.argsort(row_order(architecture))]
         parts = list(np.asarray(leaf)) if "experts" in path else [np.asarray(leaf)]
         tensors.update(zip(tensor_names(path, leaf.shape), parts, strict=True))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config = {**files.config, **both_rope_layouts(files.config), "dtype": "float32", "torch_dtype": "float32"}
-    if experts := read_architecture(files.config).experts:  # Version 4 knows only this name, and 5 reads both.
+    if experts := architecture.experts:  # Version 4 knows only this name, and 5 reads both.
         config.pop("num_local_experts", None)
         config["num_experts"] = experts.count
     _write_json(folder / "config.json", config)

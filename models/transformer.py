@@ -10,60 +10,50 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from models.architecture import Architecture
+from models.architecture import ATTENTION, STATE, Architecture
 from models.backend import Backend
-from models.experts import Matrices, mix
-from models.head import project
+from models.delta_net import DeltaNet, no_recall
+from models.experts import Choices, Matrices, Routing, mix
+from models.modules import Attend, Keep, Linear, Norm
 from models.sharding import abstract, constrain, shards
 
 Params = Any
-Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
-"""(queries [B, T, heads, size], keys, values [B, T, kv_heads, size], a layer's memory) -> (output, new memory)."""
-Mix = Callable[[Matrices, Array, Array], Array]
-"""(the experts' matrices, their input [B, T, W], the router's scores [B, T, experts]) -> their output."""
-Keep = Callable[[str, Any], Any]
-"""Is shown each costly result of a layer by name, and returns it. The update saves them for its backward pass."""
+Mix = Callable[[Matrices, Array, Array], tuple[Array, Any]]
+"""(the experts' matrices, their input [B, T, W], the router's scores [B, T, experts]) -> (output, `Choices`)."""
 Rotation = tuple[Float[Array, "B T 1 half"], Float[Array, "B T 1 half"]]
 """The cosine and sine of each position's rotary angles."""
 
 
-class Linear(nn.Module):
-    features: int
-    axes: tuple[str | None, str]
-    bias: bool = False
-    dtype: Any = None
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        init: Any = nn.with_partitioning(nn.initializers.lecun_normal(in_axis=1, out_axis=0), self.axes)
-        y = project(self.param("weight", init, (self.features, x.shape[-1])), x, self.dtype or x.dtype)
-        if self.bias:
-            init = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
-            y += self.param("bias", init, (self.features,)).astype(x.dtype)
-        return y
-
-
-class Norm(nn.Module):
-    architecture: Architecture
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        a = self.architecture
-        neutral = nn.initializers.zeros if a.norm_offset else nn.initializers.ones
-        weight: Any = self.param("weight", nn.with_partitioning(neutral, (None,)), x.shape[-1:])
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + a.norm_epsilon)
-        if a.norm_offset:
-            return (wide * (1 + weight.astype(x.dtype).astype(jnp.float32))).astype(x.dtype)
-        return wide.astype(x.dtype) * weight.astype(x.dtype)
-
-
 def rotate(x: Float[Array, "B T H D"], cos: Array, sin: Array) -> Float[Array, "B T H D"]:
-    """Rotary positions, pairing the two halves of a head as Hugging Face checkpoints do."""
-    left, right = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([left * cos - right * sin, right * cos + left * sin], axis=-1).astype(x.dtype)
+    """Rotary positions on the first part of a head, pairing that part's two halves as Hugging Face checkpoints do."""
+    half = cos.shape[-1]
+    left, right, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    return jnp.concatenate([left * cos - right * sin, right * cos + left * sin, rest], axis=-1).astype(x.dtype)
+
+
+def _norm(a: Architecture, name: str | None = None) -> Norm:
+    return Norm(a.norm_epsilon, a.norm_offset, name=name)
+
+
+def _gated_mlp(x: Float[Array, "B T W"], width: int, gelu: bool, keep: Keep) -> Float[Array, "B T W"]:
+    """Its three projections belong to the module that calls it."""
+    gate = keep("gate_proj", Linear(width, ("mlp", "width"), name="gate_proj")(x))
+    up = keep("up_proj", Linear(width, ("mlp", "width"), name="up_proj")(x))
+    opened = nn.gelu(gate, approximate=True) if gelu else nn.silu(gate)
+    return Linear(x.shape[-1], ("width", "mlp"), name="down_proj")(opened * up)
+
+
+class SharedExpert(nn.Module):
+    """The MLP that every token goes through, beside the experts that it chose."""
+
+    width: int
+    keep: Keep
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B T W"]) -> Float[Array, "B T W"]:
+        return self.keep("shared_expert", _gated_mlp(x, self.width, False, self.keep))
 
 
 class ExpertMatrices(nn.Module):
@@ -85,52 +75,66 @@ class ExpertMatrices(nn.Module):
 
 
 class Layer(nn.Module):
-    """Attention, then a gated MLP or a mixture of them. Submodules carry the names of a checkpoint's tensors."""
+    """Attention or a delta net, then an MLP or a mixture of them. Submodules have a checkpoint's names."""
 
     architecture: Architecture
+    kind: str
     attend: Attend
     mix: Mix
     keep: Keep = lambda name, value: value
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T W"], rotation: Rotation, memory: Any) -> tuple[Array, Any]:
+    def __call__(self, x: Float[Array, "B T W"], rotation: Rotation, memory: Any) -> tuple[Array, Any, Choices | None]:
         a = self.architecture
-
-        def linear(name: str, x: Array, features: int, axes: tuple[str, str], bias: bool = False) -> Array:
-            return self.keep(name, Linear(features, axes, bias, name=name)(x))
-
-        h = Norm(a, name="input_layernorm")(x)
-        q, k, v = (
-            linear(name, h, heads * a.head_size, ("heads", "width"), a.qkv_bias).reshape(*x.shape[:2], heads, -1)
-            for name, heads in (("q_proj", a.heads), ("k_proj", a.kv_heads), ("v_proj", a.kv_heads))
-        )
-        if a.qk_norm:
-            q, k = Norm(a, name="q_norm")(q), Norm(a, name="k_norm")(k)
-        # The rotation is in float32, so scaling it costs the queries no further rounding.
-        scaled = rotation if a.query_scale == 1 else [part * a.query_scale for part in rotation]
-        h, memory = self.attend(rotate(q, *scaled), rotate(k, *rotation), v, memory)
-        h = linear("o_proj", h.reshape(*x.shape[:2], -1), a.width, ("width", "heads"))
+        h = _norm(a, "input_layernorm")(x)
+        if self.kind == STATE:
+            h, memory = DeltaNet(a, self.attend, self.keep, name="linear_attn")(h, memory)
+        else:
+            h, memory = self.attention(h, rotation, memory)
 
         if not a.output_norms:
             x += h
-            return x + self.mlp(Norm(a, name="post_attention_layernorm")(x)), memory
-        x += Norm(a, name="post_attention_layernorm")(h)
-        h = self.keep("down_proj", self.mlp(Norm(a, name="pre_feedforward_layernorm")(x)))
-        return x + Norm(a, name="post_feedforward_layernorm")(h), memory
+            h, choices = self.mlp(_norm(a, "post_attention_layernorm")(x))
+            return x + h, memory, choices
+        x += _norm(a, "post_attention_layernorm")(h)
+        h, choices = self.mlp(_norm(a, "pre_feedforward_layernorm")(x))
+        return x + _norm(a, "post_feedforward_layernorm")(self.keep("down_proj", h)), memory, choices
 
     @nn.nowrap
-    def mlp(self, x: Float[Array, "B T W"]) -> Float[Array, "B T W"]:
+    def attention(self, x: Float[Array, "B T W"], rotation: Rotation, memory: Any) -> tuple[Array, Any]:
+        """The first half of the layer, between its norms."""
+        a = self.architecture
+
+        def by_head(name: str, heads: int, size: int) -> Array:
+            projected = Linear(heads * size, ("heads", "width"), a.qkv_bias, name=name)(x)
+            return self.keep(name, projected).reshape(*x.shape[:2], heads, size)
+
+        q, gate = jnp.split(by_head("q_proj", a.heads, (1 + a.output_gate) * a.head_size), [a.head_size], axis=-1)
+        k, v = by_head("k_proj", a.kv_heads, a.head_size), by_head("v_proj", a.kv_heads, a.head_size)
+        if a.qk_norm:
+            q, k = _norm(a, "q_norm")(q), _norm(a, "k_norm")(k)
+        # The rotation is in float32, so scaling it costs the queries no further rounding.
+        scaled = rotation if a.query_scale == 1 else [part * a.query_scale for part in rotation]
+        h, memory = self.attend(rotate(q, *scaled), rotate(k, *rotation), v, memory)
+        if a.output_gate:
+            h *= nn.sigmoid(gate)
+        out = Linear(a.width, ("width", "heads"), name="o_proj")(h.reshape(*x.shape[:2], -1))
+        return self.keep("o_proj", out), memory
+
+    @nn.nowrap
+    def mlp(self, x: Float[Array, "B T W"]) -> tuple[Float[Array, "B T W"], Choices | None]:
         """The second half of the layer, between its norms."""
         a = self.architecture
-        if a.experts:
-            # Scores in bfloat16 would often tie, and a tie decides which experts run.
-            router = Linear(a.experts.count, (None, "width"), dtype=jnp.float32, name="router")
-            matrices = ExpertMatrices(a, a.experts.count, name="experts")()
-            return self.mix(matrices, x, self.keep("router", router(x)))
-        gate = self.keep("gate_proj", Linear(a.mlp_width, ("mlp", "width"), name="gate_proj")(x))
-        up = self.keep("up_proj", Linear(a.mlp_width, ("mlp", "width"), name="up_proj")(x))
-        opened = nn.gelu(gate, approximate=True) if a.gelu else nn.silu(gate)
-        return Linear(a.width, ("width", "mlp"), name="down_proj")(opened * up)
+        if not a.experts:
+            return _gated_mlp(x, a.mlp_width, a.gelu, self.keep), None
+        # Scores in bfloat16 would often tie, and a tie decides which experts run.
+        router = Linear(a.experts.count, (None, "width"), dtype=jnp.float32, name="router")
+        matrices = ExpertMatrices(a, a.experts.count, name="experts")()
+        out, choices = self.mix(matrices, x, self.keep("router", router(x)))
+        if a.experts.shared_width:
+            share = nn.sigmoid(Linear(1, (None, "width"), name="shared_expert_gate")(x))
+            out += share * SharedExpert(a.experts.shared_width, self.keep, name="shared_expert")(x)
+        return out, choices
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,15 @@ class Transformer:
     def layer_names(self) -> list[str]:
         """Each layer's key in the weights."""
         return [f"layers_{index}" for index in range(self.architecture.layers)]
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Each layer's kind, by its name."""
+        return dict(zip(self.layer_names, self.architecture.kinds, strict=True))
+
+    def of_each_kind(self, weights: Params | None) -> dict[str, Params]:
+        """By kind, the weights of one layer. The others of its kind have the same shapes."""
+        return {kind: None if weights is None else weights[name] for name, kind in self.kinds.items()}
 
     @property
     def head_name(self) -> str:
@@ -201,37 +214,36 @@ class Transformer:
 
     def layer(
         self,
+        kind: str,
         weights: Params,
         x: Array,
         rotation: Rotation,
         attend: Attend,
         memory: Any,
         keep: Keep = Layer.keep,
-        real: Bool[Array, "B T"] | None = None,
-        index: Array | int = 0,
-    ) -> tuple[Float[Array, "B T W"], Any]:
-        """A layer's output and its new memory, from that layer's weights.
+        routing: Routing = Routing(),  # noqa: B008
+    ) -> tuple[Float[Array, "B T W"], Any, Choices | None]:
+        """A layer's output, its new memory and what any router of it chose, from that layer's weights."""
 
-        Experts skip the tokens that are not `real`. Their weights may be a stack, in which this layer's are at `index`.
-        """
-
-        def through_experts(matrices: Matrices, x: Array, scores: Array) -> Array:
+        def through_experts(matrices: Matrices, x: Array, scores: Array) -> tuple[Array, Choices]:
             assert self.architecture.experts
-            return mix(self.mesh, self.architecture.experts, matrices, x, scores, real, index)
+            return mix(self.mesh, self.architecture.experts, matrices, x, scores, routing)
 
-        module = Layer(self.architecture, attend, through_experts, keep)
-        x, memory = module.apply({"params": weights}, constrain(self.mesh, x, "rows"), rotation, memory)
-        return constrain(self.mesh, x, "rows"), memory
+        module = Layer(self.architecture, kind, attend, through_experts, keep)
+        results: Any = module.apply({"params": weights}, constrain(self.mesh, x, "rows"), rotation, memory)
+        x, memory, choices = results
+        return constrain(self.mesh, x, "rows"), memory, choices
 
     def norm(self, weights: Params, x: Float[Array, "... W"]) -> Any:
         """The last layer's output as the head reads it."""
-        return Norm(self.architecture).apply({"params": weights["norm"]}, x)
+        return _norm(self.architecture).apply({"params": weights["norm"]}, x)
 
 
 class _Weights(nn.Module):
     """Declares every weight of a model."""
 
     architecture: Architecture
+    kinds: tuple[str, ...]
 
     @nn.compact
     def __call__(self) -> None:
@@ -239,37 +251,42 @@ class _Weights(nn.Module):
         init: Any = nn.with_partitioning(nn.initializers.normal(a.width**-0.5), ("vocabulary", "width"))
         for name in ("embed_tokens",) if a.tied else ("embed_tokens", "lm_head"):
             self.param(name, init, (a.vocabulary, a.width))
-        x, angle = jnp.zeros((1, 1, a.width)), jnp.zeros(a.head_size // 2)
-        for index in range(a.layers):
-            layer = Layer(a, lambda q, k, v, memory: (q, memory), lambda matrices, x, scores: x, name=f"layers_{index}")
+        x, angle = jnp.zeros((1, 1, a.width)), jnp.zeros(len(a.frequencies))
+        attend: dict[str, Attend] = {ATTENTION: lambda q, k, v, memory: (q, memory), STATE: partial(no_recall, a)}
+        for index, kind in enumerate(self.kinds):
+            layer = Layer(a, kind, attend[kind], lambda matrices, x, scores: (x, None), name=f"layers_{index}")
             layer(x, (angle, angle), None)
-        Norm(a, name="norm")(x)
+        _norm(a, "norm")(x)
 
 
 def initialise(model: Transformer, key: Array) -> Params:
     """Random float32 weights."""
-    return nn.unbox(_Weights(model.architecture).init(key)["params"])
+    return nn.unbox(_Weights(model.architecture, model.architecture.kinds).init(key)["params"])
 
 
 @lru_cache(maxsize=16)
 def _declared(architecture: Architecture) -> Params:
-    return jax.eval_shape(lambda: _Weights(architecture).init(jax.random.key(0))["params"])
+    """The weights of a model that has one layer of each kind."""
+    module = _Weights(architecture, tuple(architecture.counts))
+    return jax.eval_shape(lambda: module.init(jax.random.key(0))["params"])
 
 
 def abstract_params(model: Transformer, dtype: Any = jnp.float32) -> Params:
     """The shapes and shardings of the weights, with nothing allocated."""
-    heads, tensor = model.architecture.kv_heads, shards(model.mesh, "heads")
-    if heads % tensor:
-        raise ValueError(f"mesh.tensor={tensor} must divide the model's {heads} key-value heads.")
-    experts, owners = model.architecture.experts, shards(model.mesh, "experts")
-    if experts and experts.count % owners:
+    a, tensor, owners = model.architecture, shards(model.mesh, "heads"), shards(model.mesh, "experts")
+    if a.kv_heads % tensor:
+        raise ValueError(f"mesh.tensor={tensor} must divide the model's {a.kv_heads} key-value heads.")
+    if a.recurrent and a.recurrent.key_heads % tensor:
+        raise ValueError(f"mesh.tensor={tensor} must divide the {a.recurrent.key_heads} key heads of its delta nets.")
+    if a.experts and a.experts.count % owners:
         raise ValueError(
-            f"mesh.fsdp times mesh.tensor is {owners}, which must divide the model's {experts.count} experts. "
+            f"mesh.fsdp times mesh.tensor is {owners}, which must divide the model's {a.experts.count} experts. "
             "Give the other devices to mesh.data."
         )
     shapes = jax.tree.map(
         lambda box: abstract(model.mesh, box.value.shape, dtype, *box.names),
-        _declared(dataclasses.replace(model.architecture, layers=1)),
+        _declared(a),
         is_leaf=lambda node: isinstance(node, nn.Partitioned),
     )
-    return shapes | dict.fromkeys(model.layer_names, shapes["layers_0"])
+    layers = {kind: shapes.pop(f"layers_{index}") for index, kind in enumerate(a.counts)}
+    return shapes | {name: layers[kind] for name, kind in model.kinds.items()}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from envs.protocol import Task
-from models.architecture import read_architecture
 from models.backend import XLA
+from models.families import read_architecture
 from models.huggingface import load_params, open_files
 from models.transformer import Params
 from rl.policy import Policy

@@ -6,9 +6,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from models.architecture import read_architecture
 from models.backend import Backend, backend_of
 from models.chips import device_memory
+from models.families import read_architecture
 from models.sharding import shards
 from models.transformer import Transformer, abstract_params
 from rl.settings import AUTO, Settings
@@ -41,7 +41,8 @@ def make_packer(settings: Settings, model: Transformer) -> Packer:
     """The packs that the `packing.*` keys describe."""
     micro_batch = settings.packing.micro_batch or _micro_batch(settings, model)
     shared = settings.packing.shared or max(micro_batch // 4, SMALLEST)
-    return Packer.of(model.backend, shards(model.mesh, "rows"), shared, micro_batch, settings.sampling.max_context)
+    packer = Packer.of(model.backend, shards(model.mesh, "rows"), shared, micro_batch, settings.sampling.max_context)
+    return packer.suiting(model.architecture, model.backend)
 
 
 def _micro_batch(settings: Settings, model: Transformer) -> int:
@@ -70,7 +71,7 @@ def _state_bytes(settings: Settings, model: Transformer) -> int:
 def _token_bytes(model: Transformer) -> float:
     """What a token of a chunk keeps on a device for the backward pass, with the temporaries of one layer."""
     a = model.architecture
-    split = (2 * a.head_size * (a.heads + a.kv_heads) + 2 * a.mlp_width) / shards(model.mesh, "heads")
+    split = (max(map(a.mixing_width, a.counts)) + 2 * a.mlp_width) / shards(model.mesh, "heads")
     layer = 2 * a.width + split
     kept = a.width if model.remat else layer
     return (a.layers * kept + 4 * layer) * jnp.dtype(model.dtype).itemsize

@@ -11,8 +11,8 @@ import numpy as np
 from envs.protocol import Task
 from envs.runtime.deadline import uncounted
 from envs.tool_env import ToolEnv
-from models.architecture import read_architecture
 from models.backend import backend_of
+from models.families import read_architecture
 from models.huggingface import load_params, open_files
 from models.sharding import make_mesh
 from models.transformer import Transformer

@@ -7,6 +7,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
+from models.architecture import ATTENTION
 from models.attention import trial
 from models.attention.kernel import Unsuited
 from models.attention.trial import Case, Finding
@@ -50,7 +51,7 @@ def sampler_cases(layout: Layout, job: str) -> list[Case]:
     """A case for each size of batch."""
     sizes, tokens = (layout.decode_sizes, 1) if job == "decode" else (layout.prefill_sizes, layout.model.backend.piece)
     batches = [(rows, tokens) for rows in sizes]
-    return trial.page_cases(layout.model, batches, layout.pool()[0], layout.settings.max_context)
+    return trial.page_cases(layout.model, batches, layout.pool()[ATTENTION][0], layout.settings.max_context)
 
 
 def _is_in_this_jax(name: str) -> bool:

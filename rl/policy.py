@@ -12,8 +12,8 @@ import numpy as np
 from envs.game import Game, Opponent
 from envs.protocol import Env, Task
 from models import lora
-from models.architecture import read_architecture
 from models.backend import backend_of
+from models.families import read_architecture
 from models.huggingface import ModelFiles, load_params, open_files, scratch_files
 from models.sharding import make_mesh, shardings
 from models.stopwatch import count, measuring

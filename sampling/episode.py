@@ -39,6 +39,8 @@ class Segment:
         turn: The turn that a token belongs to, or that it answers; -1 in the first prompt.
         logp: The sampler's log-prob of a policy token, and 0 for the others. `entropy` likewise.
         text: The text that each token completes, for display.
+        routes: The experts [tokens, layers, active] that the sampler sent its first tokens to, for the update to
+            replay. They are not stored, since they are many times the size of the rest.
     """
 
     tokens: np.ndarray
@@ -47,13 +49,15 @@ class Segment:
     logp: np.ndarray
     entropy: np.ndarray
     text: tuple[str, ...]
+    routes: np.ndarray | None = dataclasses.field(default=None, metadata={"stored": False})
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Segment":
         """A segment from plain lists."""
         whole = {name: np.array(fields[name], np.int32) for name in ("tokens", "source", "turn")}
         real = {name: np.array(fields[name], np.float32) for name in ("logp", "entropy")}
-        return cls(**whole, **real, text=tuple(fields["text"]))
+        routes = np.concatenate(fields["routes"]) if fields.get("routes") else None
+        return cls(**whole, **real, text=tuple(fields["text"]), routes=routes)
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,7 @@ class Episode:
         return Transcript(self.task, self.turns, self.end)
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data, which `from_json` reads back exactly."""
+        """Plain data, which `from_json` reads back exactly. Only `Segment.routes` is left out."""
         return _plain(self)
 
     @classmethod

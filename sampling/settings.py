@@ -49,6 +49,7 @@ class Sampling:
     timeout: float = 600.0
     deterministic: bool = False
     staleness: int = 0
+    replay_routes: bool = True
 
     def __post_init__(self) -> None:
         at_least("sampling.", self, temperature=0.01, max_turns=1, max_turn_tokens=1, max_result_tokens=1)

@@ -15,9 +15,9 @@ import pytest
 from experiments.benchmark.shapes import QWEN_1_5B
 from experiments.config import load_config, to_settings
 from launch.phases import plan
-from models.architecture import text_config
 from models.attention.kernel import Unsuited
 from models.backend import BACKENDS, JOBS, REHEARSAL
+from models.families import text_config
 from rl.policy import make_body
 from sampling.decoding.layout import Layout
 from tests.helpers import ROOT, tiny

@@ -13,7 +13,7 @@ from experiments.benchmark.peers import beside, run_peer
 from experiments.benchmark.stragglers import measure_stragglers
 from experiments.benchmark.workloads import WORKLOADS, measure
 from experiments.config import to_settings
-from models.architecture import read_architecture
+from models.families import read_architecture
 from rl.defaults import compute_type
 from rl.policy import open_model
 

@@ -9,8 +9,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from experiments.benchmark.workloads import WORDS
-from models.architecture import read_architecture
 from models.backend import BACKENDS
+from models.families import read_architecture
 from models.huggingface import ModelFiles, export
 from models.scratch import scratch_tokenizer
 from models.sharding import make_mesh

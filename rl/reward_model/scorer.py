@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from envs.protocol import Message
 from models import huggingface
-from models.architecture import read_architecture
+from models.families import read_architecture
 from models.huggingface import ModelFiles
 from models.sharding import shardings
 from rl.kernels import checked_body

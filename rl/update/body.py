@@ -8,6 +8,8 @@ from typing import Any
 import jax
 
 from models import lora
+from models.architecture import STATE
+from models.recurrence import abstract_states
 from models.sharding import abstract, shardings
 from models.transformer import Params, Transformer, abstract_params
 from rl.update import ops
@@ -49,12 +51,14 @@ class Body:
         """The weights that some adapters give, lying as the base does. With no base, `params` are those weights."""
         if base is None:
             return params
-        merge_layer = _layer_merger(self)
-        return base | {name: merge_layer(base[name], params[name]) for name in params}
+        mergers = {name: _layer_merger(self, kind) for name, kind in self.model.kinds.items()}
+        return base | {name: mergers[name](base[name], params[name]) for name in params}
 
-    def memory(self, dtype: Any) -> tuple[Any, ...]:
-        """The shapes of one layer's keys and values."""
+    def memory(self, kind: str, dtype: Any) -> ops.Memory:
+        """The shapes of one layer's keys and values, or of its states, which are always in float32."""
         architecture, packer = self.model.architecture, self.packer
+        if kind == STATE and architecture.recurrent:
+            return abstract_states(self.model.mesh, architecture.recurrent, packer.rows, packer.states)
         size = self.model.backend.stored_size(architecture.head_size)
         shape = packer.rows, architecture.kv_heads, packer.memory // packer.block, packer.block, size
         return (abstract(self.model.mesh, shape, dtype, "rows", "heads"),) * 2
@@ -64,15 +68,24 @@ class Body:
         shape = self.packer.rows, size, self.model.architecture.width
         return abstract(self.model.mesh, shape, self.model.dtype, "rows")
 
-    def saved(self, size: int) -> ops.Saved:
+    def rerouted(self, size: int) -> jax.ShapeDtypeStruct | None:
+        """The shape of `ops.Rerouted`, which every host can read."""
+        return abstract(self.model.mesh, (self.packer.rows, size), bool) if self.packer.routes else None
+
+    def saved(self, kind: str, size: int) -> ops.Saved:
         """The shapes of what a layer keeps, besides its input, for the backward pass of a chunk of this size."""
-        if self.model.remat:
+        model = self.model
+        if model.remat:
             return {}
-        weights, view = abstract_params(self.model, self.model.dtype)["layers_0"], next(iter(self.views(size).values()))
-        inputs = weights, self.chunk(size).tree, view, self.hidden(size), self.memory(self.model.dtype)
-        _, _, saved = jax.eval_shape(partial(ops.layer, self.model), *inputs)
-        attention = self.lying(saved.pop("attention"), "rows", "heads")
-        return self.lying(saved, "rows", None, "mlp") | {"attention": attention}
+        weights = model.of_each_kind(abstract_params(model, model.dtype))[kind]
+        inputs = weights, self.site(size), self.hidden(size), self.rerouted(size), self.memory(kind, model.dtype)
+        *_, saved = jax.eval_shape(partial(ops.layer, model, kind), *inputs)
+        by_head = self.lying(part(saved, "attention"), "rows", "heads")
+        return self.lying(saved, "rows", None, "mlp") | by_head
+
+    def site(self, size: int) -> ops.Site:
+        """The shapes of what a layer is told of a chunk of this size."""
+        return ops.Site(self.chunk(size), next(iter(self.views(size).values())), layer=0)
 
     def chunk(self, size: int) -> Chunk:
         """The shapes of a chunk of this size."""
@@ -88,5 +101,5 @@ class Body:
 
 
 @functools.lru_cache(maxsize=8)
-def _layer_merger(body: Body) -> Any:
-    return jax.jit(lora.merge, out_shardings=shardings(of_layer(body.base, "layers_0")))
+def _layer_merger(body: Body, kind: str) -> Any:
+    return jax.jit(lora.merge, out_shardings=shardings(body.model.of_each_kind(body.base)[kind]))

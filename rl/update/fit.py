@@ -23,6 +23,7 @@ class Fit(NamedTuple):
     losses: tuple[float, ...] = ()
     norms: tuple[float, ...] = ()
     results: tuple[np.ndarray, ...] = ()
+    rerouted: tuple[float | None, ...] = ()
 
     def metrics(self) -> dict[str, float]:
         """The means over its steps, which are 0 if it took none."""
@@ -41,12 +42,18 @@ class Batch(NamedTuple):
 def fit(so_far: Fit, optimizer: Optimizer, loss: TokenLoss, batches: Iterable[Batch], rate: float) -> Fit:
     """A step of the optimiser on each batch, up to the first whose gradient is not finite."""
     for batch in batches:
-        network, state, losses, norms, results = so_far
+        network, state = so_far.network, so_far.optimizer_state
         with timing("update"):
             gradient = passes.gradient(network, batch.sequences, loss, {**batch.given, **batch.latest(so_far)})
             params, state, norm = optimizer.apply(network.params, state, gradient.grads, rate)
-        measured = (*losses, gradient.loss), (*norms, norm), (*results, gradient.results)
-        so_far = Fit(network.replace(params=params), state, *measured)
+        so_far = Fit(
+            network.replace(params=params),
+            state,
+            losses=(*so_far.losses, gradient.loss),
+            norms=(*so_far.norms, norm),
+            results=(*so_far.results, gradient.results),
+            rerouted=(*so_far.rerouted, gradient.rerouted),
+        )
         del gradient  # It is as large as the weights, and the next one needs its room.
         if not np.isfinite(norm):
             break
@@ -60,10 +67,10 @@ def minibatches(episodes: Sequence[Episode], count: int) -> list[list[Episode]]:
     return [[episode for episode in episodes if episode.group in part] for part in parts]
 
 
-def policy_sequences(episodes: Sequence[Episode]) -> list[Scored]:
-    """Every segment, scored at its policy tokens."""
+def policy_sequences(episodes: Sequence[Episode], replay: bool = False) -> list[Scored]:
+    """Every segment, scored at its policy tokens. With `replay`, tokens go to the experts that the sampler chose."""
     segments = (segment for episode in episodes for segment in episode.segments)
-    return [Scored(segment.tokens, np.flatnonzero(segment.source == Source.POLICY)) for segment in segments]
+    return [Scored(s.tokens, np.flatnonzero(s.source == Source.POLICY), s.routes if replay else None) for s in segments]
 
 
 def token_counts(episodes: Sequence[Episode]) -> np.ndarray:

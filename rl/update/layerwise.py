@@ -6,44 +6,66 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from models.attention.tree import Memory, Tree
 from models.programs import Programs, Traces, trace, trace_zeros
 from models.transformer import Params, Transformer
 from rl.update import ops
 from rl.update.body import Body, of_layer, part
 from rl.update.network import Network
-from rl.update.ops import Hidden, Saved, View
+from rl.update.ops import Hidden, Memory, Rerouted, Saved, Site
 from rl.update.packing import Chunk
 
 
 def _forward(
     model: Transformer,
+    kind: str,
     save: bool,
     params: Params,
     base: Params | None,
-    tree: Tree,
-    view: View,
+    site: Site,
     x: Hidden,
+    rerouted: Rerouted | None,
     memory: Memory,
-) -> tuple[Hidden, Memory, Saved]:
-    x, memory, saved = ops.layer(model, ops.layer_weights(model, params, base), tree, view, x, memory)
-    return x, memory, saved if save else {}
+) -> tuple[Hidden, Rerouted | None, Memory, Saved]:
+    weights = ops.layer_weights(model, kind, params, base)
+    x, rerouted, memory, saved = ops.layer(model, kind, weights, site, x, rerouted, memory)
+    return x, rerouted, memory, saved if save else {}
 
 
 def _backward(
     model: Transformer,
+    kind: str,
     params: Params,
     base: Params | None,
-    inputs: tuple[Tree, View, Hidden, Memory],
+    inputs: tuple[Site, Hidden, Memory],
     saved: Saved,
     grads: Params,
     d_x: Hidden,
     d_memory: Memory,
 ) -> tuple[Params, Hidden, Memory]:
-    weights = ops.layer_weights(model, params, base)
-    d_weights, d_x, d_memory = ops.layer_backward(model, weights, *inputs, saved, d_x, d_memory)
-    d_params = ops.params_gradient(model, None if base is None else params, d_weights)
+    weights = ops.layer_weights(model, kind, params, base)
+    d_weights, d_x, d_memory = ops.layer_backward(model, kind, weights, *inputs, saved, d_x, d_memory)
+    d_params = ops.params_gradient(model, kind, None if base is None else params, d_weights)
     return jax.tree.map(jnp.add, grads, d_params), d_x, d_memory
+
+
+def _trace_layer(body: Body, kind: str, learning: bool) -> Traces:
+    """The programs that all the layers of a kind share."""
+    model, memory, d_memory = body.model, body.memory(kind, body.model.dtype), body.memory(kind, jnp.float32)
+    weights = model.of_each_kind(body.params)[kind], model.of_each_kind(body.base)[kind]
+    programs = {f"empty {kind} memory": trace_zeros(memory)}
+    if learning:
+        programs[f"empty {kind} sums"] = trace_zeros((weights[0], d_memory))
+    for size in body.packer.sizes:
+        site, x, rerouted = body.site(size), body.hidden(size), body.rerouted(size)
+        saved = body.saved(kind, size) if learning else {}
+        inputs: tuple = *weights, site, x, rerouted, memory
+        outputs = x, rerouted, memory, saved
+        programs[f"{kind} layer {size}"] = trace(partial(_forward, model, kind, bool(saved)), inputs, outputs, "memory")
+        if learning:
+            sums, donated = (weights[0], x, d_memory), ("grads", "d_x", "d_memory")
+            inputs = *weights, (site, x, memory), saved, *sums
+            programs[f"{kind} layer backward {size}"] = trace(partial(_backward, model, kind), inputs, sums, donated)
+    return programs
 
 
 class Layerwise:
@@ -51,25 +73,16 @@ class Layerwise:
 
     @staticmethod
     def trace(body: Body, learning: bool) -> Traces:
-        """Its programs. One layer's serve all layers."""
-        model, memory, d_memory = body.model, body.memory(body.model.dtype), body.memory(jnp.float32)
-        weights = of_layer(body.params, "layers_0"), of_layer(body.base, "layers_0")
+        """Its programs."""
+        model, programs = body.model, Traces()
         tables = part(body.params, "embed_tokens"), part(body.base, "embed_tokens")
-        programs = {"empty memory": trace_zeros(memory)}
-        if learning:
-            programs["empty sums"] = trace_zeros((weights[0], d_memory))
+        for kind in model.architecture.counts:
+            programs |= _trace_layer(body, kind, learning)
         for size in body.packer.sizes:
-            chunk, views, x = body.chunk(size), body.views(size), body.hidden(size)
-            inputs = chunk.tree, next(iter(views.values())), x, memory
-            saved = body.saved(size) if learning else {}
-            programs[f"embed {size}"] = trace(partial(ops.embed, model), (*tables, chunk), (x, views))
-            layer = partial(_forward, model, bool(saved))
-            programs[f"layer {size}"] = trace(layer, (*weights, *inputs), (x, memory, saved), donated="memory")
+            chunk, x = body.chunk(size), body.hidden(size)
+            outputs = x, body.rerouted(size), body.views(size)
+            programs[f"embed {size}"] = trace(partial(ops.embed, model), (*tables, chunk), outputs)
             if learning:
-                sums = weights[0], x, d_memory
-                programs[f"layer backward {size}"] = trace(
-                    partial(_backward, model), (*weights, inputs, saved, *sums), sums, ("grads", "d_x", "d_memory")
-                )
                 embed = partial(ops.embed_backward, model)
                 programs[f"embed backward {size}"] = trace(embed, (tables[0], chunk, x), tables[0], donated="grads")
         return programs
@@ -77,37 +90,36 @@ class Layerwise:
     def __init__(self, network: Network, programs: Programs, learning: bool) -> None:
         model, params, base = network.body.model, network.params, network.base
         self.programs, self.learning = programs, learning
+        self.kinds, self.slides = model.kinds, model.architecture.slides
         self.tables = part(params, "embed_tokens"), part(base, "embed_tokens")
-        self.weights = {name: (params[name], of_layer(base, name)) for name in model.layer_names}
-        self.slides = dict(zip(model.layer_names, model.architecture.slides, strict=True))
-        self.memory: dict[str, Memory] = {name: programs["empty memory"]() for name in self.weights}
-        self.tape: list[tuple[str, View, Hidden, Saved]] = []
+        self.weights = {name: (params[name], of_layer(base, name)) for name in self.kinds}
+        self.memory = {name: programs[f"empty {kind} memory"]() for name, kind in self.kinds.items()}
+        self.tape: list[tuple[str, Site, Hidden, Saved]] = []
         self.grads: dict[str, Params] = {}
         self.d_memory: dict[str, Memory] = {}
-        for name in self.weights if learning else ():
-            self.grads[name], self.d_memory[name] = programs["empty sums"]()
+        for name, kind in self.kinds.items() if learning else ():
+            self.grads[name], self.d_memory[name] = programs[f"empty {kind} sums"]()
 
-    def forward(self, chunk: Chunk) -> Hidden:
-        """The last layer's output."""
+    def forward(self, chunk: Chunk) -> tuple[Hidden, Rerouted | None]:
+        """The last layer's outputs."""
         self.tape = []
         # A program's results are allocated when it is queued, so the last chunk's activations must be gone first.
         jax.block_until_ready((self.memory, self.grads))
-        x, views = self.programs[f"embed {chunk.size}"](*self.tables, chunk)
-        layer = self.programs[f"layer {chunk.size}"]
-        for name, weights in self.weights.items():
-            view = views[self.slides[name]]
-            y, self.memory[name], saved = layer(*weights, chunk.tree, view, x, self.memory[name])
+        x, rerouted, views = self.programs[f"embed {chunk.size}"](*self.tables, chunk)
+        for index, (name, kind) in enumerate(self.kinds.items()):
+            layer, site = self.programs[f"{kind} layer {chunk.size}"], Site(chunk, views[self.slides[index]], index)
+            y, rerouted, self.memory[name], saved = layer(*self.weights[name], site, x, rerouted, self.memory[name])
             if self.learning:
-                self.tape.append((name, view, x, saved))
+                self.tape.append((name, site, x, saved))
             x = y
-        return x
+        return x, rerouted
 
     def backward(self, chunk: Chunk, d_x: Hidden, d_table: Params) -> Params:
         """Adds the gradient of the chunk that last went `forward`. Returns that of the embedding, in `d_table`."""
-        layer = self.programs[f"layer backward {chunk.size}"]
         while self.tape:
-            name, view, x, saved = self.tape.pop()
-            inputs = chunk.tree, view, x, self.memory[name]
+            name, site, x, saved = self.tape.pop()
+            layer = self.programs[f"{self.kinds[name]} layer backward {chunk.size}"]
+            inputs = site, x, self.memory[name]
             sums: Any = self.grads[name], d_x, self.d_memory[name]
             self.grads[name], d_x, self.d_memory[name] = layer(*self.weights[name], inputs, saved, *sums)
         return self.programs[f"embed backward {chunk.size}"](d_table, chunk, d_x)

@@ -1,7 +1,7 @@
 """The pieces of the model's pass over a chunk, forward and backward, as pure functions.
 
 Each takes only the weights that it reads: `params`, and with LoRA the frozen `base`. One layer's functions serve all
-layers, and `layerwise` and `scanned` are the two ways to loop over them.
+of its kind, and `layerwise` and `scanned` are the two ways to loop over them.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,16 +10,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from models.attention.tree import Memory, Tree, Window, depths, real_tokens, tree_attention
+from models.architecture import STATE
+from models.attention.tree import Window, depths, real_tokens, tree_attention
+from models.experts import Routing
 from models.lora import merge
+from models.modules import Attend, Keep
+from models.recurrence import tree_recurrence
 from models.sharding import constrain, shardings
-from models.transformer import Keep, Params, Rotation, Transformer, abstract_params
+from models.transformer import Params, Rotation, Transformer, abstract_params
 from rl.update.heads import Head, Outputs
 from rl.update.packing import Chunk, Picks
 
 Hidden = Float[Array, "B T W"]
+Memory = Any
+"""What a layer keeps of the trunk: keys and values, or states."""
+Rerouted = Bool[Array, "B T"]
+"""The tokens that were given other experts, in some layer so far, than its router would have chosen."""
 Saved = dict[str, Any]
 """The results of a layer's matmuls and attention, by name. The backward pass recomputes whatever is missing."""
 Given = Mapping[str, Any]
@@ -28,14 +36,26 @@ TokenLoss = Callable[[Outputs, Given], Array]
 
 
 class View(NamedTuple):
-    """What a layer knows of a chunk's positions. It is data, so that all kinds of layer share programs."""
+    """What a layer knows of a chunk's positions. It is data, so that a window needs no program of its own."""
 
     rotation: Rotation
     window: Window | None
 
 
+class Site(NamedTuple):
+    """What one `layer` is told of a chunk."""
+
+    chunk: Chunk
+    view: View
+    layer: Int[Array, ""] | int
+
+    @property
+    def routes(self) -> Int[Array, "B T active"] | None:
+        return None if self.chunk.routes is None else self.chunk.routes[:, :, self.layer]
+
+
 def views(model: Transformer, chunk: Chunk) -> dict[bool, View]:
-    """The view of each kind of layer that the model has, by whether it slides."""
+    """The views of the model's layers, by whether a layer slides."""
 
     def view(slides: bool) -> View:
         oldest = model.oldest(chunk.position, slides)
@@ -45,12 +65,15 @@ def views(model: Transformer, chunk: Chunk) -> dict[bool, View]:
     return {slides: view(slides) for slides in set(model.architecture.slides)}
 
 
-def embed(model: Transformer, params: Params, base: Params | None, chunk: Chunk) -> tuple[Hidden, dict[bool, View]]:
-    """The first layer's input, and the `views`."""
+def embed(
+    model: Transformer, params: Params, base: Params | None, chunk: Chunk
+) -> tuple[Hidden, Rerouted | None, dict[bool, View]]:
+    """The first layer's inputs, and the `views`."""
     # Every device looks all the tokens up in its own shard, so the table never moves.
     x = model.embed(merge(base, params), constrain(model.mesh, chunk.tokens))
     x = constrain(model.mesh, x, "head rows", None, "width")
-    return x, views(model, chunk)
+    rerouted = None if chunk.routes is None else jnp.zeros(chunk.tokens.shape, bool)
+    return x, rerouted, views(model, chunk)
 
 
 def embed_backward(model: Transformer, grads: Params, chunk: Chunk, d_x: Hidden) -> Params:
@@ -60,45 +83,52 @@ def embed_backward(model: Transformer, grads: Params, chunk: Chunk, d_x: Hidden)
     return jax.tree.map(lambda table: table.at[tokens].add(d_x.astype(table.dtype)), grads)
 
 
-def layer_weights(model: Transformer, params: Params, base: Params | None) -> Params:
+def layer_weights(model: Transformer, kind: str, params: Params, base: Params | None) -> Params:
     """The weights that a layer computes with. Each device casts its own shard, so they travel in the compute type."""
-    return _in_shards(model, jax.tree.map(lambda weight: weight.astype(model.dtype), merge(base, params)))
+    return _in_shards(model, kind, jax.tree.map(lambda weight: weight.astype(model.dtype), merge(base, params)))
 
 
-def params_gradient(model: Transformer, adapters: Params | None, d_weights: Params) -> Params:
+def params_gradient(model: Transformer, kind: str, adapters: Params | None, d_weights: Params) -> Params:
     """From the gradient of `layer_weights` to that of what is trained: the `adapters`, or else the weights."""
-    d_weights = jax.tree.map(lambda d_weight: d_weight.astype(jnp.float32), _in_shards(model, d_weights))
+    d_weights = jax.tree.map(lambda d_weight: d_weight.astype(jnp.float32), _in_shards(model, kind, d_weights))
     if adapters is None:
         return d_weights
     _, pull = jax.vjp(partial(merge, d_weights), adapters)  # The base is only added, so any of its shape will do.
     return pull(d_weights)[0]
 
 
-def _in_shards(model: Transformer, weights: Params) -> Params:
-    return jax.lax.with_sharding_constraint(weights, shardings(abstract_params(model)["layers_0"]))
+def _in_shards(model: Transformer, kind: str, weights: Params) -> Params:
+    return jax.lax.with_sharding_constraint(weights, shardings(model.of_each_kind(abstract_params(model))[kind]))
 
 
-def _layer(
-    model: Transformer, keep: Keep, tree: Tree, view: View, weights: Params, x: Hidden, memory: Memory
-) -> tuple[Hidden, Memory]:
-    attend = partial(tree_attention, model.mesh, model.backend, tree, keep, window=view.window)
-    return model.layer(weights, x, view.rotation, attend, memory, keep, real_tokens(tree, x.shape[1]))
+def _layer(model: Transformer, kind: str, keep: Keep, site: Site, weights: Params, x: Hidden, memory: Memory) -> tuple:
+    chunk, view = site.chunk, site.view
+    attend: Attend
+    if kind == STATE:
+        assert chunk.spans
+        attend = partial(tree_recurrence, model.mesh, model.backend, chunk.spans)
+    else:
+        attend = partial(tree_attention, model.mesh, model.backend, chunk.tree, keep, window=view.window)
+    routing = Routing(real_tokens(chunk.tree, chunk.size), site.routes)
+    return model.layer(kind, weights, x, view.rotation, attend, memory, keep, routing)
 
 
 def layer(
-    model: Transformer, weights: Params, tree: Tree, view: View, x: Hidden, memory: Memory
-) -> tuple[Hidden, Memory, Saved]:
-    """A layer's output, its memory with the chunk's keys and values written in, and what it could save."""
+    model: Transformer, kind: str, weights: Params, site: Site, x: Hidden, rerouted: Rerouted | None, memory: Memory
+) -> tuple[Hidden, Rerouted | None, Memory, Saved]:
+    """A layer's outputs, its memory with the chunk written in, and what it could save."""
     saved: Saved = {}
-    x, memory = _layer(model, saved.setdefault, tree, view, weights, x, memory)
-    return x, memory, saved
+    x, memory, choices = _layer(model, kind, saved.setdefault, site, weights, x, memory)
+    if rerouted is not None and (given := site.routes) is not None:
+        rerouted |= jnp.any((given >= 0) & (given != choices), axis=-1)
+    return x, rerouted, memory, saved
 
 
 def layer_backward(
     model: Transformer,
+    kind: str,
     weights: Params,
-    tree: Tree,
-    view: View,
+    site: Site,
     x: Hidden,
     memory: Memory,
     saved: Saved,
@@ -107,15 +137,15 @@ def layer_backward(
 ) -> tuple[Params, Hidden, Memory]:
     """From the gradients of a layer's output and new memory to those of its weights, input and old memory.
 
-    So the chunk takes from `d_memory` what later chunks left for its own keys and values, and adds to it for the
-    earlier ones that it saw. That sum is in float32.
+    So the chunk takes from `d_memory` what later chunks left for its own keys, values or states, and adds to it for
+    the earlier ones that it read. That sum is in float32.
     """
 
     def recall(name: str, computed: Any) -> Any:
         return _known(computed, saved[name]) if saved else computed
 
     wide = jax.tree.map(lambda half: half.astype(jnp.float32), memory)
-    _, pull = jax.vjp(partial(_layer, model, recall, tree, view), weights, x, wide)
+    _, pull = jax.vjp(lambda *inputs: _layer(model, kind, recall, site, *inputs)[:2], weights, x, wide)
     return pull((d_x, d_memory))
 
 

@@ -5,7 +5,9 @@ values stay in memory: those that two or more sequences pass through, and the be
 chunk. The rest are ends. The trunk is cut into chunks in order, and whole ends fill its last chunk and further ones.
 """
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +17,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from models.architecture import Architecture
 from models.attention.kernel import NOWHERE
 from models.attention.tree import Tree
 from models.backend import Backend
+from models.recurrence import Spans
+from rl.update.spans import SpanLimits, cut_spans, most_branches, state_places
 from sampling.decoding.kv_cache import common_prefix
 
 REPEATS = 4
@@ -26,19 +31,28 @@ REPEATS = 4
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """A sequence, and the ascending places in it (from 1) of the tokens at which a head is read."""
+    """A sequence, and the ascending places in it (from 1) of the tokens at which a head is read.
+
+    Its first tokens go to the experts that any `routes` [tokens, layers, active] name, and not to the router's choice.
+    """
 
     tokens: np.ndarray
     places: np.ndarray
+    routes: np.ndarray | None = None
 
 
 @flax.struct.dataclass
 class Chunk:
-    """Tokens that go through the layers together, and the memory as they see it."""
+    """Tokens that go through the layers together, and the memory as they see it.
+
+    Only a model with states has `spans`, and only one with experts has `routes`, which are -1 where none are given.
+    """
 
     tokens: Int[Array, "B T"]
     position: Int[Array, "B T"]
     tree: Tree
+    spans: Spans | None
+    routes: Int[Array, "B T layers active"] | None
 
     @property
     def size(self) -> int:
@@ -84,6 +98,8 @@ class Packer:
         short: A smaller size, for a chunk that holds little more than the shared prefixes.
         block: The memory is a whole number of blocks, and ends begin at the start of one.
         predictions: The size of a call of the head.
+        spans: The limits of a model that has states.
+        routes: The shape of a token's routes, in a model that has experts.
     """
 
     rows: int
@@ -92,6 +108,8 @@ class Packer:
     short: int
     block: int
     predictions: int
+    spans: SpanLimits | None = None
+    routes: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, backend: Backend, rows: int, shared: int, micro_batch: int, longest: int) -> "Packer":
@@ -100,6 +118,17 @@ class Packer:
         capacity = _round_up(shared + max(longest - micro_batch, 0), backend.block)
         predictions = min(backend.predictions, micro_batch)
         return cls(rows, capacity, micro_batch, min(shared, micro_batch), backend.block, predictions)
+
+    def suiting(self, a: Architecture, backend: Backend) -> "Packer":
+        """A copy whose chunks also have what the states and the experts of a model need."""
+        runs = max(backend.branches, self.micro_batch // backend.span)
+        spans = SpanLimits(backend.span, backend.branches, runs) if a.recurrent else None
+        return dataclasses.replace(self, spans=spans, routes=(a.layers, a.experts.active) if a.experts else None)
+
+    @property
+    def states(self) -> int:
+        """The states in a row's memory."""
+        return self.spans.states(self.capacity // self.micro_batch) if self.spans else 0
 
     @property
     def memory(self) -> int:
@@ -116,7 +145,9 @@ class Packer:
         text: Any = np.zeros((2, self.rows, size), np.int32)
         enter = np.full((self.rows, self.memory), NOWHERE, np.int32)
         tree: Any = enter, np.zeros_like(enter), np.full(self.rows, self.capacity, np.int32)
-        return Chunk(text[0], text[1], Tree(*tree))
+        routes: Any = self.routes and np.full((self.rows, size, *self.routes), -1, np.int16)
+        spans = self.spans.empty(self.rows, size) if self.spans else None
+        return Chunk(text[0], text[1], Tree(*tree), spans, routes)
 
     def empty_picks(self) -> Picks:
         """A call of the head that wants nothing."""
@@ -131,8 +162,13 @@ class Packer:
         inputs = {i: s.tokens[: s.places[-1]] for i, s in enumerate(sequences) if len(s.places)}
         if (longest := max(map(len, inputs.values()), default=0)) > (room := self.capacity + self.micro_batch):
             raise ValueError(f"{longest} tokens do not fit the update's {room}. Raise sampling.max_context.")
+        if other := {s.routes.shape[1:] for s in sequences if s.routes is not None} - {self.routes}:
+            raise ValueError(
+                f"Some episodes have the routes of another model, with {min(other)} layers and experts a token. "
+                "To train on them here, sample them with sampling.replay_routes=False."
+            )
         order = sorted(inputs, key=lambda i: inputs[i].astype(">u4").tobytes())
-        common = np.array([0, *(common_prefix(inputs[a], inputs[b]) for a, b in itertools.pairwise(order))])
+        common = np.array([0, *(_in_common(sequences[a], sequences[b]) for a, b in itertools.pairwise(order))])
         lengths = np.array([len(inputs[i]) for i in order], int)
         spans = self._split(common, lengths, 0, len(order), -(-len(order) // self.rows))
         spans.sort(key=lambda span: -lengths[slice(*span)].sum())  # Rows wait for the longest.
@@ -154,6 +190,8 @@ class Packer:
 
         def fits(low: int, high: int) -> bool:
             before, shared = self._trunk(common[low:high], lengths[low:high])
+            if self.spans and most_branches(before, shared) > self.spans.branches:
+                return False
             return high - low <= most and (shared - before).sum() <= self.capacity
 
         if low == high:
@@ -215,7 +253,8 @@ class _Stretch:
         lengths = np.array([sequence.places[-1] for sequence, _ in members])
         total = int((lengths - before).sum())
         self.tokens, self.position = np.zeros((2, total), int)
-        self.leave = np.full(total, total)
+        self.leave, self.parent = np.full(total, total), np.arange(total) - 1
+        self.routes = np.full((total, *(packer.routes or (0, 0))), -1, np.int16)
 
         path, number, trunk, ends, entries = np.zeros(0, int), 0, [], [], []
         for (sequence, first), old, kept, length in zip(members, before, shared, lengths, strict=True):
@@ -224,12 +263,18 @@ class _Stretch:
             number += len(new)
             path = np.append(path[:old], new)
             self.tokens[new], self.position[new] = sequence.tokens[old:length], range(old, length)
+            self.parent[new[:1]] = path[old - 1] if old else -1
+            if sequence.routes is not None:
+                given = sequence.routes[old:length]
+                self.routes[new[: len(given)]] = given
             trunk.append(path[old:kept])
             ends.append(path[kept:])
             places = sequence.places
             entries.append([path[places - 1], sequence.tokens[places], first + np.arange(len(places))])
         self.trunk = np.concatenate(trunk)
-        self.chunks = self._cut(ends)
+        self.chunks = self._cut(ends, most_branches(before, shared))
+        if packer.spans:
+            self.state_places = state_places(self.parent, [numbers for _, numbers in self.chunks])
 
         home, self.place = np.zeros((2, total), int)
         for index, (_, numbers) in enumerate(self.chunks):
@@ -239,17 +284,18 @@ class _Stretch:
         edges = np.searchsorted(home[origin[order]], range(1, len(self.chunks)))
         self.entries = np.split(np.stack([origin, target, entry])[:, order], edges, axis=1)
 
-    def _cut(self, ends: list[np.ndarray]) -> list[tuple[int, np.ndarray]]:
+    def _cut(self, ends: list[np.ndarray], trunk_runs: int) -> list[tuple[int, np.ndarray]]:
         """First fit, longest first. The spare room of the trunk's last chunk is the first home."""
-        size = self.packer.micro_batch
-        room, homes = [-len(self.trunk) % size], [list[int]()]
+        size, runs = self.packer.micro_batch, self.packer.spans.runs if self.packer.spans else math.inf
+        room, homes = [-len(self.trunk) % size if trunk_runs < runs else 0], [list[int]()]
         for index in sorted(range(len(ends)), key=lambda index: -len(ends[index])):
             home = next((home for home, left in enumerate(room) if left >= len(ends[index])), len(room))
             if home == len(room):
                 room.append(size)
                 homes.append([])
-            room[home] -= len(ends[index])
             homes[home].append(index)
+            has_all_runs = len(homes[home]) + (0 if home else trunk_runs) >= runs
+            room[home] = 0 if has_all_runs else room[home] - len(ends[index])
         spare, *others = ([ends[index] for index in sorted(home)] for home in homes)
         chain, after = np.concatenate([self.trunk, *spare]), _round_up(len(self.trunk), self.packer.block)
         chained = [(start, chain[start : start + size]) for start in range(0, len(chain), size)]
@@ -263,6 +309,12 @@ class _Stretch:
         for at, held in ((0, self.trunk[:start]), (start, numbers)):
             chunk.tree.enter[row, at : at + len(held)] = held
             chunk.tree.leave[row, at : at + len(held)] = self.leave[held]
+        if self.packer.routes:
+            chunk.routes[row, : len(numbers)] = self.routes[numbers]
+        if self.packer.spans:
+            spans = cut_spans(self.packer.spans.size, self.parent, self.state_places, numbers)
+            for column, values in zip(chunk.spans, spans, strict=True):
+                column[row, : len(values)] = values
 
     def picks(self, index: int) -> Iterator[tuple[np.ndarray, ...]]:
         """The fields of `Picks` for each call of the head on a chunk."""
@@ -274,6 +326,16 @@ class _Stretch:
             taken = np.searchsorted(pick, size)
             yield self.place[origin[distinct][:size]], target[distinct][:size], pick[:taken], entry[:taken]
             entries = entries[:, taken:]
+
+
+def _in_common(a: Scored, b: Scored) -> int:
+    """How many first inputs two sequences share. A token that goes to other experts is another input."""
+    common = common_prefix(a.tokens[: a.places[-1]], b.tokens[: b.places[-1]])
+    if a.routes is None or b.routes is None:
+        return common if a.routes is b.routes else 0
+    common = min(common, len(a.routes), len(b.routes))
+    differs = (a.routes[:common] != b.routes[:common]).any(axis=(1, 2))
+    return int(np.append(differs, True).argmax())
 
 
 def _round_up(size: int, multiple: int) -> int:

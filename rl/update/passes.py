@@ -25,11 +25,15 @@ from sampling.decoding.host_memory import release_memory
 
 
 class Gradient(NamedTuple):
-    """The gradient of a total loss, that loss, and the head's result at each scored token."""
+    """The gradient of a total loss, that loss, and the head's result at each scored token.
+
+    `rerouted` is the share of the tokens with given routes that a router would have sent elsewhere, if any had them.
+    """
 
     grads: Params
     loss: float
     results: np.ndarray
+    rerouted: float | None
 
 
 def layers_of(body: Body) -> type[Layerwise] | type[Scanned]:
@@ -45,7 +49,7 @@ def results(network: Network, sequences: Sequence[Scored]) -> np.ndarray:
     entries, found = [], []
     for pack in body.packer.pack(sequences):
         for chunk, calls in pack.chunks:
-            x = layers.forward(_place(body, chunk))
+            x, _ = layers.forward(_place(body, chunk))
             for picks in calls:
                 entries.append(picks.entry)
                 found.append(programs[f"head {chunk.size}"](*top, x, _place(body, picks)))
@@ -67,14 +71,17 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
     layers, top = layers_of(body)(network, programs, learning=True), network.top()
     grads = programs["empty ends"]()
     padded = {name: np.append(column, 0).astype(np.float32) for name, column in given.items()}
-    entries, found, losses = [], [], []
+    entries, found, losses, rerouted, routed = [], [], [], [], 0
     for pack in body.packer.pack(sequences):
         for chunk in pack.trunk:
             layers.forward(_place(body, chunk))
             count("tokens/recomputed", _real_tokens(chunk))
         for chunk, calls in reversed(pack.chunks):
             placed = _place(body, chunk)
-            x, d_x = layers.forward(placed), programs[f"empty d_x {chunk.size}"]()
+            (x, differs), d_x = layers.forward(placed), programs[f"empty d_x {chunk.size}"]()
+            if chunk.routes is not None:
+                rerouted.append(differs)
+                routed += int(np.sum(chunk.routes[:, :, 0, 0] >= 0))
             for picks in calls:
                 wanted = _place(body, (picks, {name: column[picks.entry] for name, column in padded.items()}))
                 sums: Any = part(grads, *top[0]), d_x
@@ -87,8 +94,9 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
             count("tokens/trained", _real_tokens(chunk))
             count("tokens/padding", chunk.tokens.size - _real_tokens(chunk))
     grads |= layers.finish()
-    losses, found = jax.device_get((losses, found))
-    return Gradient(grads, sum(map(float, losses), 0.0), _in_order(sequences, entries, found))
+    losses, found, rerouted = jax.device_get((losses, found, rerouted))
+    share = sum(map(np.count_nonzero, rerouted)) / routed if routed else None
+    return Gradient(grads, sum(map(float, losses), 0.0), _in_order(sequences, entries, found), share)
 
 
 def _place(body: Body, tree: Any) -> Any:

@@ -24,7 +24,7 @@ class _Minibatch:
 
     def __init__(self, episodes: Sequence[Episode], weights: Sequence[float]) -> None:
         self.episodes, self.counts = episodes, token_counts(episodes)
-        self.sequences: list[Scored] = policy_sequences(episodes)
+        self.sequences: list[Scored] = policy_sequences(episodes, replay=True)
         self.given: dict[str, Any] = dict.fromkeys(POLICY_GIVEN, np.zeros(self.counts.sum()))
         self.given["advantage"] = np.concatenate(list(map(_advantage, episodes)))
         self.given["weight"] = np.repeat(weights, self.counts)
@@ -48,7 +48,8 @@ def update_policy(
     network = player.policy.network
     with timing("update"):
         for part in parts if player.reference is not None else ():
-            part.given["reference"] = passes.results(network.replace(params=player.reference), part.sequences)
+            reference = network.replace(params=player.reference)  # Another model, which chooses its own experts.
+            part.given["reference"] = passes.results(reference, policy_sequences(part.episodes))
         for part in parts[1:]:  # The first gets its `old` from its gradient's pass.
             part.given["old"] = passes.results(network, part.sequences)
 
@@ -66,7 +67,7 @@ def update_policy(
     parts[0].given["old"] = fitted.results[0]
 
     policy = dataclasses.replace(player.policy, params=fitted.network.params)
-    metrics = fitted.metrics() | _distances(parts, step, has_reference=player.reference is not None)
+    metrics = fitted.metrics() | _distances(parts, step, fitted.rerouted[0], has_reference=player.reference is not None)
     return player.replace(policy=policy, optimizer=fitted.optimizer_state), metrics
 
 
@@ -80,8 +81,9 @@ def measure_policy(loss: PolicyLoss, player: Player, episodes: Sequence[Episode]
         return metrics
     part = _Minibatch([episode], weights=[0])
     # The gradient's programs serve, so that nothing else compiles in the middle of a run.
-    part.given["old"] = passes.gradient(network, part.sequences, loss, part.given).results
-    return metrics | _distances([part], step, has_reference=False)
+    found = passes.gradient(network, part.sequences, loss, part.given)
+    part.given["old"] = found.results
+    return metrics | _distances([part], step, found.rerouted, has_reference=False)
 
 
 def token_weights(episodes: Sequence[Episode], options: Loss) -> np.ndarray:
@@ -115,7 +117,7 @@ def _episode_means(flat: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.bincount(owner, flat)[owner] / counts[owner]
 
 
-def _distances(parts: Sequence[_Minibatch], step: int, has_reference: bool) -> Metrics:
+def _distances(parts: Sequence[_Minibatch], step: int, rerouted: float | None, has_reference: bool) -> Metrics:
     """How far the weights before the update are from the sampler's, and from the reference."""
 
     def column(name: str) -> np.ndarray:
@@ -130,6 +132,8 @@ def _distances(parts: Sequence[_Minibatch], step: int, has_reference: bool) -> M
     gap = np.abs(column("old") - column("sampler"))
     gaps = {"logp_gap": gap[~is_stale], "lag/logp_gap": gap[is_stale]}
     metrics = {name: float(own.mean()) for name, own in gaps.items() if len(own)}
+    if rerouted is not None:
+        metrics["rerouted"] = rerouted
     if has_reference:
         below = column("reference") - column("old")
         metrics["kl"] = float(np.mean(np.expm1(below) - below))

@@ -1,7 +1,7 @@
 """An accelerator's way through the layers: one program loops over them all, and the host only queues chunks.
 
-A pass begins by stacking the layers' weights in the compute type. All that it holds is allocated then, and is handed
-from program to program, so queueing further chunks takes no further memory.
+A pass begins by stacking the layers' weights in the compute type, with a stack for each kind of layer. All that it
+holds is allocated then, and is handed from program to program, so queueing further chunks takes no further memory.
 """
 
 from collections.abc import Callable
@@ -12,18 +12,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from models.attention.tree import Memory
+from models import stacks
 from models.programs import Programs, Traces, trace, trace_zeros
 from models.sharding import gathered, shardings, shards, stacked
+from models.stacks import put, take
 from models.transformer import Params, Transformer, abstract_params
 from rl.update import ops
 from rl.update.body import Body, of_layer, part
 from rl.update.network import Network
-from rl.update.ops import Hidden, Saved
+from rl.update.ops import Hidden, Memory, Rerouted, Saved, Site
 from rl.update.packing import Chunk
 
 Carry = TypeVar("Carry")
-Tape = tuple[Hidden, Saved]
+Tape = dict[str, tuple[Hidden, Saved]]
 """Each layer's input and what it saved. A pass that only runs forward has None."""
 
 
@@ -41,121 +42,137 @@ class Sums(NamedTuple):
     d_memory: Memory
 
 
-def _get(stack: Any, index: Array) -> Any:
-    return jax.tree.map(lambda whole: jax.lax.dynamic_index_in_dim(whole, index, keepdims=False), stack)
+def _load(model: Transformer, kind: str, stack: Stack, place: Array, params: Params, base: Params | None) -> Stack:
+    return put(stack, place, Stack(ops.layer_weights(model, kind, params, base), None if base is None else params))
 
 
-def _set(stack: Any, index: Array, layer: Any) -> Any:
-    return jax.tree.map(lambda whole, one: jax.lax.dynamic_update_index_in_dim(whole, one, index, 0), stack, layer)
+def _loop(model: Transformer, stack: dict[str, Stack], step: Callable, start: Carry, reverse: bool) -> Carry:
+    """Folds `step(kind, index, place, a layer's whole weights, carry)` over the layers.
 
-
-def _load(model: Transformer, stack: Stack, index: Array, params: Params, base: Params | None) -> Stack:
-    return _set(stack, index, Stack(ops.layer_weights(model, params, base), None if base is None else params))
-
-
-def _loop(
-    model: Transformer, weights: Params, order: Array, step: Callable[[Array, Params, Carry], Carry], start: Carry
-) -> Carry:
-    """Folds `step(index, a layer's whole weights, carry)` over the layers in some order.
-
-    Each turn gathers the next turn's weights, which nothing in it needs, so they travel while it computes.
+    Each turn gathers the weights of its kind's next turn, which nothing in it needs, so they travel while it computes.
     """
+    a = model.architecture
+
+    def plain_turn(kind: str, index: Array, place: Array, carry: Carry) -> Carry:
+        return step(kind, index, place, take(stack[kind].weights, place), carry)
+
     if shards(model.mesh, "width") == 1:
-        return jax.lax.scan(lambda carry, index: (step(index, _get(weights, index), carry), None), start, order)[0]
-    whole = jax.tree.map(gathered, shardings(abstract_params(model)["layers_0"]))
+        return stacks.loop(a, plain_turn, start, reverse)
+    whole = jax.tree.map(gathered, shardings(model.of_each_kind(abstract_params(model))))
 
-    def gather(index: Array) -> Params:
-        return jax.lax.with_sharding_constraint(_get(weights, index), whole)
+    def gather(kind: str, place: Array) -> Params:
+        return jax.lax.with_sharding_constraint(take(stack[kind].weights, place % a.counts[kind]), whole[kind])
 
-    def turn(carry: tuple[Params, Carry], indices: tuple[Array, Array]) -> tuple[tuple[Params, Carry], None]:
-        (current, inner), (index, following) = carry, indices
-        return (gather(following), step(index, current, inner)), None
+    def turn(kind: str, index: Array, place: Array, carry: tuple[Params, Carry]) -> tuple[Params, Carry]:
+        (ready, inner), following = carry, place - 1 if reverse else place + 1
+        return ready | {kind: gather(kind, following)}, step(kind, index, place, ready[kind], inner)
 
-    return jax.lax.scan(turn, (gather(order[0]), start), (order, jnp.roll(order, -1)))[0][1]
+    first = {kind: gather(kind, jnp.int32(-1 if reverse else 0)) for kind in a.counts}
+    return stacks.loop(a, turn, (first, start), reverse)[1]
 
 
 def _forward(
-    model: Transformer, tables: tuple, weights: Params, chunk: Chunk, memory: Memory, tape: Tape | None
-) -> tuple[Hidden, Memory, Tape | None]:
+    model: Transformer, tables: tuple, stack: dict[str, Stack], chunk: Chunk, memory: Memory, tape: Tape | None
+) -> tuple[Hidden, Rerouted | None, Memory, Tape | None]:
     params, base = tables
-    x, views = ops.embed(model, params, base, chunk)
+    x, rerouted, views = ops.embed(model, params, base, chunk)
 
-    def layer(index: Array, own: Params, carry: tuple) -> tuple:
-        x, memory, tape = carry
-        view = model.of_layer(views, index)
-        y, written, saved = ops.layer(model, own, chunk.tree, view, x, _get(memory, index))
+    def layer(kind: str, index: Array, place: Array, own: Params, carry: tuple) -> tuple:
+        x, rerouted, memory, tape = carry
+        site = Site(chunk, model.of_layer(views, index), index)
+        y, rerouted, written, saved = ops.layer(model, kind, own, site, x, rerouted, take(memory[kind], place))
         if tape is not None:
-            tape = _set(tape, index, (x, {} if model.remat else saved))
-        return y, _set(memory, index, written), tape
+            tape = tape | {kind: put(tape[kind], place, (x, {} if model.remat else saved))}
+        return y, rerouted, memory | {kind: put(memory[kind], place, written)}, tape
 
-    return _loop(model, weights, jnp.arange(model.architecture.layers), layer, (x, memory, tape))
+    return _loop(model, stack, layer, (x, rerouted, memory, tape), reverse=False)
 
 
 def _backward(
-    model: Transformer, stack: Stack, chunk: Chunk, memory: Memory, tape: Tape, d_x: Hidden, sums: Sums, d_table: Params
-) -> tuple[Sums, Params]:
+    model: Transformer,
+    stack: dict[str, Stack],
+    chunk: Chunk,
+    memory: Memory,
+    tape: Tape,
+    d_x: Hidden,
+    sums: dict[str, Sums],
+    d_table: Params,
+) -> tuple[dict[str, Sums], Params]:
     views = ops.views(model, chunk)
 
-    def layer(index: Array, own: Params, carry: tuple[Hidden, Sums]) -> tuple[Hidden, Sums]:
+    def layer(kind: str, index: Array, place: Array, own: Params, carry: tuple) -> tuple:
         d_x, sums = carry
-        (x, saved), (grads, d_memory) = _get(tape, index), _get(sums, index)
-        inputs = chunk.tree, model.of_layer(views, index), x, _get(memory, index)
-        d_weights, d_x, d_memory = ops.layer_backward(model, own, *inputs, saved, d_x, d_memory)
-        d_params = ops.params_gradient(model, _get(stack.adapters, index), d_weights)
-        return d_x, _set(sums, index, Sums(jax.tree.map(jnp.add, grads, d_params), d_memory))
+        (x, saved), (grads, d_memory) = take(tape[kind], place), take(sums[kind], place)
+        inputs = Site(chunk, model.of_layer(views, index), index), x, take(memory[kind], place)
+        d_weights, d_x, d_memory = ops.layer_backward(model, kind, own, *inputs, saved, d_x, d_memory)
+        d_params = ops.params_gradient(model, kind, take(stack[kind].adapters, place), d_weights)
+        return d_x, sums | {kind: put(sums[kind], place, Sums(jax.tree.map(jnp.add, grads, d_params), d_memory))}
 
-    d_x, sums = _loop(model, stack.weights, jnp.arange(model.architecture.layers)[::-1], layer, (d_x, sums))
+    d_x, sums = _loop(model, stack, layer, (d_x, sums), reverse=True)
     return sums, ops.embed_backward(model, d_table, chunk, d_x)
 
 
 class Scanned:
-    """One pass's weights and memory, each as one stack. A pass that is `learning` also sums their gradients."""
+    """One pass's weights and memory, as stacks by kind. A pass that is `learning` also sums their gradients."""
 
     @staticmethod
-    def shapes(body: Body, learning: bool) -> tuple[Stack, Memory, dict[int, Tape], Sums | None]:
+    def shapes(body: Body, learning: bool) -> tuple[dict[str, Stack], Memory, dict[int, Tape], dict[str, Sums]]:
         """What it holds. There is a tape for each size of chunk."""
-        model, params = body.model, body.params["layers_0"]
-        stack = Stack(abstract_params(model, model.dtype)["layers_0"], params if body.lora_rank else None)
-        tapes = {size: (body.hidden(size), body.saved(size)) for size in body.packer.sizes} if learning else {}
-        sums = Sums(params, body.memory(jnp.float32)) if learning else None
-        return stacked((stack, body.memory(model.dtype), tapes, sums), model.architecture.layers)
+        model, params = body.model, body.model.of_each_kind(body.params)
+        weights = model.of_each_kind(abstract_params(model, model.dtype))
+
+        def of_all(of_one: Callable[[str], Any]) -> dict[str, Any]:
+            return {kind: stacked(of_one(kind), count) for kind, count in model.architecture.counts.items()}
+
+        def tape(size: int) -> Tape:
+            return of_all(lambda kind: (body.hidden(size), body.saved(kind, size)))
+
+        stack = of_all(lambda kind: Stack(weights[kind], params[kind] if body.lora_rank else None))
+        memory = of_all(lambda kind: body.memory(kind, model.dtype))
+        if not learning:
+            return stack, memory, {}, {}
+        sums = of_all(lambda kind: Sums(params[kind], body.memory(kind, jnp.float32)))
+        return stack, memory, {size: tape(size) for size in body.packer.sizes}, sums
 
     @staticmethod
     def trace(body: Body, learning: bool) -> Traces:
         """Its programs."""
-        model, params = body.model, body.params["layers_0"]
+        model = body.model
+        params, base = model.of_each_kind(body.params), model.of_each_kind(body.base)
         stack, memory, tapes, sums = held = Scanned.shapes(body, learning)
         tables = part(body.params, "embed_tokens"), part(body.base, "embed_tokens")
-        loading = stack, 0, params, of_layer(body.base, "layers_0")
-        programs = {
-            "empty stacks": trace_zeros(held),
-            "load layer": trace(partial(_load, model), loading, stack, "stack"),
-        }
+        programs = {"empty stacks": trace_zeros(held)}
+        for kind, own in stack.items():
+            loading = own, 0, params[kind], base[kind]
+            programs[f"load {kind} layer"] = trace(partial(_load, model, kind), loading, own, "stack")
+            if learning:
+                programs[f"unload {kind} layer"] = trace(take, (sums[kind].grads, 0), params[kind])
         for size in body.packer.sizes:
             chunk, x, tape = body.chunk(size), body.hidden(size), tapes.get(size)
-            inputs: tuple = tables, stack.weights, chunk, memory, tape
-            programs[f"layers {size}"] = trace(partial(_forward, model), inputs, (x, memory, tape), ("memory", "tape"))
-            if sums:
+            inputs: tuple = tables, stack, chunk, memory, tape
+            outputs: tuple = x, body.rerouted(size), memory, tape
+            programs[f"layers {size}"] = trace(partial(_forward, model), inputs, outputs, ("memory", "tape"))
+            if learning:
                 inputs, outputs = (stack, chunk, memory, tape, x, sums, tables[0]), (sums, tables[0])
                 backward = partial(_backward, model)
                 programs[f"layers backward {size}"] = trace(backward, inputs, outputs, ("sums", "d_table"))
-        if sums:
-            programs["unload layer"] = trace(_get, (sums.grads, 0), params)
         return programs
 
     def __init__(self, network: Network, programs: Programs, learning: bool) -> None:
-        params, base = network.params, network.base
-        self.programs, self.names = programs, network.body.model.layer_names
+        model, params, base = network.body.model, network.params, network.base
+        self.programs = programs
+        self.layers = list(zip(model.layer_names, model.architecture.kinds, model.architecture.places, strict=True))
         self.tables = part(params, "embed_tokens"), part(base, "embed_tokens")
         self.stack, self.memory, self.tapes, self.sums = programs["empty stacks"]()
-        for index, name in enumerate(self.names):
-            self.stack = programs["load layer"](self.stack, index, params[name], of_layer(base, name))
+        for name, kind, place in self.layers:
+            load = programs[f"load {kind} layer"]
+            self.stack[kind] = load(self.stack[kind], place, params[name], of_layer(base, name))
 
-    def forward(self, chunk: Chunk) -> Hidden:
-        """The last layer's output."""
-        inputs = self.tables, self.stack.weights, chunk, self.memory, self.tapes.get(chunk.size)
-        x, self.memory, self.tapes[chunk.size] = self.programs[f"layers {chunk.size}"](*inputs)
-        return x
+    def forward(self, chunk: Chunk) -> tuple[Hidden, Rerouted | None]:
+        """The last layer's outputs."""
+        inputs = self.tables, self.stack, chunk, self.memory, self.tapes.get(chunk.size)
+        x, rerouted, self.memory, self.tapes[chunk.size] = self.programs[f"layers {chunk.size}"](*inputs)
+        return x, rerouted
 
     def backward(self, chunk: Chunk, d_x: Hidden, d_table: Params) -> Params:
         """Adds the gradient of the chunk that last went `forward`. Returns that of the embedding, in `d_table`."""
@@ -165,6 +182,6 @@ class Scanned:
 
     def finish(self) -> Params:
         """Each layer's gradient."""
-        stack = self.sums.grads
+        grads = {kind: sums.grads for kind, sums in self.sums.items()}
         del self.stack, self.memory, self.tapes, self.sums  # This makes room for the copies.
-        return {name: self.programs["unload layer"](stack, index) for index, name in enumerate(self.names)}
+        return {name: self.programs[f"unload {kind} layer"](grads[kind], place) for name, kind, place in self.layers}

@@ -57,7 +57,7 @@ def warm_up(
         # The decay keeps the last few examples from deciding how often the policy calls a tool.
         rate = options.learning_rate * min(1, 2 * (1 - (step - 1) / options.steps))
         with measuring() as spent:
-            network, moments, (loss,), (norm,), _ = fit(Fit(network, moments), adam, cross_entropy, [batch], rate)
+            network, moments, (loss,), (norm,), *_ = fit(Fit(network, moments), adam, cross_entropy, [batch], rate)
 
         policy = dataclasses.replace(policy, params=network.params)
         state = State(0, {SHARED: Player(policy, moments)})

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from models.architecture import ATTENTION, STATE
 from models.chips import device_memory
 from models.programs import Programs, trace, trace_zeros
+from models.recurrence import abstract_states
 from models.sharding import AXES, abstract, constrain, shardings, stacked
+from models.stacks import put
 from models.transformer import Params, Transformer, abstract_params
 from sampling.decoding import engine
 from sampling.decoding.distribution import Distribution
@@ -23,6 +26,8 @@ STEPS = 16
 """The most tokens that a row decodes before the host looks again."""
 CACHE_SHARE = 0.25
 """The most of a device's memory that the cache takes, unless `sampling.cache_tokens` says otherwise."""
+STATE_SHARE = 0.5
+"""The most of that share that recurrent states take."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Layout:
         mesh, a = self.trainer.mesh, self.trainer.architecture
         first = mesh.devices.flat[0]
         near = [d for d in mesh.devices.flat if first.platform == "tpu" or d.process_index == first.process_index]
-        parts = math.gcd(a.kv_heads, a.experts.count) if a.experts else a.kv_heads
+        parts = math.gcd(a.kv_heads, a.experts.count if a.experts else 0, a.recurrent.key_heads if a.recurrent else 0)
         width = math.lcm(math.gcd(len(near), parts), mesh.shape["tensor"])
         return self.trainer.clone(mesh=Mesh(mesh.devices.reshape(-1, 1, width), AXES))
 
@@ -78,14 +83,29 @@ class Layout:
         return jnp.dtype(self.model.backend.cache_dtype or self.model.dtype)
 
     @cached_property
+    def states(self) -> tuple[int, int]:
+        """How many recurrent states a replica has for its episodes, and how many for copies where they branch."""
+        if not self._state_bytes:
+            return 0, 0
+        affordable = int(STATE_SHARE * CACHE_SHARE * device_memory(self.model.mesh) / self._state_bytes)
+        copies = max(min(self.slots // 2, affordable // 4), 2)
+        return max(min(self.rows, affordable - copies), 1), copies
+
+    @property
+    def _state_bytes(self) -> int:
+        """A device's share of one text's states, which are in float32."""
+        return 4 * self.model.architecture.state_size // self.model.mesh.shape["tensor"]
+
+    @cached_property
     def pages(self) -> int:
         """The pages of each replica's cache."""
         model, a = self.model, self.model.architecture
         if self.settings.cache_tokens:
             return -(-self.settings.cache_tokens // model.backend.page)
         heads = a.kv_heads // model.mesh.shape["tensor"]
-        token_bytes = 2 * a.layers * heads * model.backend.stored_size(a.head_size) * self.cache_dtype.itemsize
-        affordable = int(CACHE_SHARE * device_memory(model.mesh) / token_bytes / model.backend.page)
+        numbers = 2 * a.counts[ATTENTION] * heads * model.backend.stored_size(a.head_size)
+        room = CACHE_SHARE * device_memory(model.mesh) - sum(self.states) * self._state_bytes
+        affordable = int(room / (numbers * self.cache_dtype.itemsize) / model.backend.page)
         return max(min(affordable, self.rows * self.row_pages), self.row_pages)
 
     @cached_property
@@ -99,17 +119,23 @@ class Layout:
         """For how many rows on each replica decoding is compiled, fewest first."""
         return self._sizes("decode", self.slots, smallest=8)
 
-    def pool(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+    def pool(self) -> engine.Pool:
         """The shapes of the cache."""
-        a, backend = self.model.architecture, self.model.backend
-        shape = self.replicas, a.kv_heads, a.layers * self.pages, backend.page, backend.stored_size(a.head_size)
-        return (abstract(self.model.mesh, shape, self.cache_dtype, "rows", "heads"),) * 2
+        a, backend, mesh = self.model.architecture, self.model.backend, self.model.mesh
+        pages = a.counts[ATTENTION] * self.pages
+        shape = self.replicas, a.kv_heads, pages, backend.page, backend.stored_size(a.head_size)
+        pool: engine.Pool = {ATTENTION: (abstract(mesh, shape, self.cache_dtype, "rows", "heads"),) * 2}
+        if a.recurrent:
+            pool[STATE] = abstract_states(mesh, a.recurrent, self.replicas, a.counts[STATE] * sum(self.states))
+        return pool
 
     def weights(self) -> Params:
-        """The shapes of the sampler's weights. The layers are one entry: stacked, or else a list."""
-        weights = abstract_params(self.model, self.model.dtype)
-        layers = [weights.pop(name) for name in self.model.layer_names]
-        return weights | {"layers": stacked(layers[0], len(layers)) if self.model.backend.scan else layers}
+        """The shapes of the sampler's weights. The layers are one entry: a stack for each kind, or else a list."""
+        model, weights = self.model, abstract_params(self.model, self.model.dtype)
+        counts = model.architecture.counts
+        stacks = {kind: stacked(layer, counts[kind]) for kind, layer in model.of_each_kind(weights).items()}
+        layers = [weights.pop(name) for name in model.layer_names]
+        return weights | {"layers": stacks if model.backend.scan else layers}
 
     @cached_property
     def _weight_shardings(self) -> Params:
@@ -122,22 +148,24 @@ class Layout:
         if not self.model.backend.scan:  # Weights that are already right are not copied.
             cast = jax.tree.map(lambda weight: weight.astype(self.model.dtype), ends | {"layers": layers})
             return jax.device_put(cast, self._weight_shardings)
-        stack = programs["empty stack"]()
-        for index, layer in enumerate(layers):
-            stack = programs["load layer"](stack, layer, index)
-        return programs["load ends"](ends) | {"layers": stack}
+        a, stacks = self.model.architecture, programs["empty stacks"]()
+        for kind, place, layer in zip(a.kinds, a.places, layers, strict=True):
+            stacks[kind] = programs[f"load {kind} layer"](stacks[kind], place, layer)
+        return programs["load ends"](ends) | {"layers": stacks}
 
     def empty_pieces(self, size: int) -> engine.Pieces:
         """One replica's prefill batch, with nothing in it."""
         table: Any = np.zeros((size, self.row_pages), np.int32)
         tokens: Any = np.zeros((size, self.model.backend.piece), np.int32)
-        return engine.Pieces(table, tokens, tokens - 1)
+        states: Any = np.zeros((size, 2), np.int32)
+        return engine.Pieces(table, states, tokens, tokens - 1)
 
     def empty_slots(self, size: int) -> engine.Slots:
         """One replica's decode batch, with nothing in it."""
         token, position, index, room, state = np.zeros((5, size), np.int32)
         table, key = np.zeros((size, self.row_pages), np.int32), np.zeros((size, 2), np.uint32)
-        fields: Any = table, token, position, key, index, room, state, np.full((size, STEPS), -1, np.int32)
+        states, script = np.zeros((size, 2), np.int32), np.full((size, STEPS), -1, np.int32)
+        fields: Any = table, states, token, position, key, index, room, state, script
         return engine.Slots(*fields)
 
     def empty_copies(self) -> np.ndarray:
@@ -177,10 +205,10 @@ class Layout:
 
         programs = {"empty pool": trace_zeros(pool), **self._trace_loading()}
         programs["copy"] = trace(copy, (pool, each_device(self.empty_copies())), pool, "pool")
+        by_replica = abstract(model.mesh, (self.replicas,), jnp.int32, "rows")
         for size in self.prefill_sizes:
             inputs: tuple = weights, pool, each_device(self.empty_pieces(size))
-            programs[f"prefill {size}"] = trace(prefill, inputs, pool, "pool")
-        by_replica = abstract(model.mesh, (self.replicas,), jnp.int32, "rows")
+            programs[f"prefill {size}"] = trace(prefill, inputs, (pool, by_replica), "pool")
         for size in self.decode_sizes:
             inputs = weights, pool, *each_device((self.empty_slots(size), self.empty_stops())), Distribution()
             programs[f"decode {size}"] = trace(decode, inputs, (pool, by_replica), "pool")
@@ -194,7 +222,7 @@ class Layout:
         if not self.model.backend.scan:
             return {}
         ends, source = self.weights(), abstract_params(self.trainer)
-        stack = ends.pop("layers")
+        stacks = ends.pop("layers")
 
         def cast(weights: Params, like: Params) -> Params:
             """Casts each shard and then gathers them all, so that weights travel in the compute type."""
@@ -202,12 +230,15 @@ class Layout:
             narrow = jax.lax.with_sharding_constraint(narrow, shardings(like))
             return jax.tree.map(partial(constrain, self.trainer.mesh), narrow)
 
-        def load_layer(stack: Params, layer: Params, index: jax.Array) -> Params:
-            return jax.tree.map(lambda whole, one: whole.at[index].set(one), stack, cast(layer, source["layers_0"]))
+        def load_layer(like: Params, stack: Params, place: jax.Array, layer: Params) -> Params:
+            return put(stack, place, cast(layer, like))
 
         source_ends = {name: source[name] for name in ends}
-        return {
-            "empty stack": trace_zeros(stack),
-            "load layer": trace(load_layer, (stack, source["layers_0"], 0), stack, "stack"),
+        programs = {
+            "empty stacks": trace_zeros(stacks),
             "load ends": trace(partial(cast, like=source_ends), (source_ends,), ends),
         }
+        for kind, layer in self.trainer.of_each_kind(source).items():
+            inputs = stacks[kind], 0, layer
+            programs[f"load {kind} layer"] = trace(partial(load_layer, layer), inputs, stacks[kind], "stack")
+        return programs

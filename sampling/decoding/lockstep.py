@@ -137,14 +137,19 @@ class Lockstep:
             pairs = self._inputs(Replica.page_pairs, self.layout.empty_copies())
             with timing("prefill"):
                 self.pool = self.programs["copy"](self.pool, pairs)
-        left, sizes = needs.pieces, self.layout.prefill_sizes
+        left, sizes, results = needs.pieces, self.layout.prefill_sizes, []
         while left > 0:
             size = max((size for size in sizes if size - size // 4 <= left), default=sizes[0])
             pieces = self._inputs(lambda replica: replica.next_pieces(size), self.layout.empty_pieces(size))  # noqa: B023
             with timing("prefill"):
                 jax.block_until_ready(self.pool)  # The next batch was built while the device ran the last.
-                self.pool = self.programs[f"prefill {size}"](self.weights[self.player], self.pool, pieces)
+                self.pool, routes = self.programs[f"prefill {size}"](self.weights[self.player], self.pool, pieces)
+            results.append(routes)
             left -= size
+        with timing("prefill"):
+            fetched = self._of_replicas(results)
+        for number, routes in fetched.items():
+            self.replicas[number].prefilled(routes)
 
     def _decode(self, rows: int, how: Distribution) -> dict[int, Decoded]:
         """Decodes a chunk, and brings this host's replicas their results."""
@@ -156,8 +161,12 @@ class Lockstep:
         with timing("decode"):
             self.pool, out = self.programs[f"decode {size}"](self.weights[self.player], self.pool, slots, stops, how)
             jax.block_until_ready(out)
+        return self._of_replicas(out)
 
-        def on(number: int) -> Decoded:
+    def _of_replicas(self, out: Any) -> dict[int, Any]:
+        """The rows of a program's result that belong to each of this host's replicas."""
+
+        def on(number: int) -> Any:
             return jax.tree.map(lambda x: next(s.data for s in x.addressable_shards if s.device.id == number), out)
 
         return jax.device_get({number: on(number) for number in self.replicas})

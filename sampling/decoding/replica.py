@@ -1,19 +1,23 @@
 """The host's side of one copy of the model: which episodes decode next, and what its cache must do for them first."""
 
+import itertools
 import time
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from models.stopwatch import count
 from sampling.decoding.engine import Decoded, Pieces, Slots
-from sampling.decoding.kv_cache import Lease, Prefixes
+from sampling.decoding.kv_cache import Lease, Prefixes, common_prefix
 from sampling.decoding.layout import STEPS, Layout
+from sampling.decoding.route_log import RouteLog
+from sampling.decoding.state_cache import Mark, NoStates, States
 from sampling.decoding.stops import STOPPED
 from sampling.playing.rollout import Rollout
+from sampling.settings import Forks
 
 WORTH_WAITING = 8
 """An episode waits for another's prefill only to save at least this many tokens."""
@@ -22,11 +26,12 @@ SLOW = 1.0
 
 
 class Piece(NamedTuple):
-    """Tokens to prefill from position `start`, into the pages of `table`."""
+    """Tokens to prefill from position `start`, into the pages of `table`, and from one of `states` to the other."""
 
     start: int
     tokens: list[int]
     table: array
+    states: tuple[int, int]
 
 
 class Replica:
@@ -51,12 +56,16 @@ class Replica:
     def begin(self, version: int | None) -> None:
         """Starts on a set of weights, with an empty cache."""
         self.version = version
-        self.cache = Prefixes(self.layout.pages, self.layout.model.backend.page)
+        layout, a, page = self.layout, self.layout.model.architecture, self.layout.model.backend.page
+        self.cache = Prefixes(layout.pages, page)
+        self.states = States(*layout.states) if a.recurrent else NoStates()
+        self.routes = RouteLog(a, layout.pages, page) if a.experts and layout.settings.replay_routes else None
         self.leases: dict[Rollout, Lease] = {}
         self.pending: list[Rollout] = []
         self.batch: dict[Rollout, None] = {}
         self.copies: list[tuple[int, int]] = []
         self.pieces: deque[Piece] = deque()
+        self._prefilling: list[list[Piece]] = []
         self._resident: set[Rollout] = set()
         self._crowded = False
 
@@ -78,7 +87,9 @@ class Replica:
 
     def prepare(self) -> None:
         """Moves pending episodes to the batch, reusing the longest prefix that the cache has of each."""
-        claims, later, pieces, filled, full = set[tuple](), [], [], [], False
+        # By the text that it is first to compute, the points of each lease at which others wait to leave it.
+        claims: dict[tuple, tuple[Lease, list[int]]] = {}
+        later, filled, full = [], [], False
         self.copies = []
         for rollout in self.pending:
             if full and rollout not in self._resident:
@@ -88,19 +99,26 @@ class Replica:
             page_start = lease.length - lease.length % self.cache.size
             claim = self.cache.parent(lease), *lease.text[page_start : min(have + WORTH_WAITING, length)]
             if have < length and claim in claims:
+                first, branches = claims[claim]
+                branches.append(have + common_prefix(first.text[have:-1], lease.text[have:-1]))
                 later.append(rollout)
             elif self._make_room(rollout, length + min(rollout.room(), STEPS)):
                 if source is not None and have > lease.length:
                     self.copies.append((source.number, lease.table[have // self.cache.size]))
+                # The rest of its group, or its forks, may be admitted only later.
+                is_shared = not rollout.turns or rollout.request.forks != Forks()
+                branches = [length] if is_shared else []
                 if have < length:
-                    claims.add(claim)
-                    pieces += self._cut(lease, have, length)
-                filled.append((lease, length))
+                    claims[claim] = lease, branches
+                filled.append((lease, have, length, branches))
                 self.batch[rollout] = None
                 self._resident.add(rollout)
             else:
                 full = True
-        for lease, length in filled:  # Only now, or an episode would copy a page before the device has filled it.
+        pieces: list[Piece] = []
+        for lease, have, length, branches in filled:
+            pieces += self._cut(lease, self.states.plan(lease, have, length, branches))
+        for lease, _, length, _ in filled:  # Only now, or an episode would copy a page before the device has filled it.
             self.cache.commit(lease, length)
         self.pending = later
         # A call's attention runs as far as its furthest piece, and a piece needs those before it.
@@ -110,19 +128,31 @@ class Replica:
         """The copies for the device."""
         pairs = self.layout.empty_copies()
         pairs[: len(self.copies)] = np.reshape(self.copies, (-1, 2))
+        if self.routes:
+            for source, target in self.copies:
+                self.routes.copy(source, target)
         return pairs
 
     def next_pieces(self, size: int) -> Pieces:
         """Takes up to `size` pieces for the device."""
         batch: Any = self.layout.empty_pieces(size)
         offsets = np.arange(batch.tokens.shape[1])
-        for index in range(min(size, len(self.pieces))):
-            start, tokens, table = self.pieces.popleft()
-            batch.table[index, : len(table)] = table
+        taken = [self.pieces.popleft() for _ in range(min(size, len(self.pieces)))]
+        self._prefilling.append(taken)
+        for index, (start, tokens, table, states) in enumerate(taken):
+            batch.table[index, : len(table)], batch.states[index] = table, states
             batch.tokens[index, : len(tokens)] = tokens
             batch.position[index, : len(tokens)] = start + offsets[: len(tokens)]
             count("tokens/prefill", len(tokens))
         return batch
+
+    def prefilled(self, results: Sequence[Any]) -> None:
+        """Notes the routes that the device found for each batch of `next_pieces`."""
+        batches, self._prefilling = self._prefilling, []
+        if self.routes:
+            for pieces, routes in zip(batches, results, strict=True):
+                for piece, own in zip(pieces, routes, strict=False):
+                    self.routes.write(piece.table, piece.start, own[: len(piece.tokens)])
 
     def slots(self, size: int) -> Slots:
         """The batch for the device."""
@@ -130,6 +160,7 @@ class Replica:
         for slot, rollout in enumerate(self.batch):
             table, script = self.leases[rollout].table, rollout.script(STEPS)
             slots.table[slot, : len(table)] = table
+            slots.states[slot] = self.states.places(self.leases[rollout])
             slots.script[slot, : len(script)] = script
             slots.token[slot], slots.position[slot] = rollout.context[-1], len(rollout.context) - 1
             slots.key[slot], slots.index[slot] = rollout.request.key(rollout.branch), rollout.sampled
@@ -140,6 +171,8 @@ class Replica:
         """Ends the batch with what it decoded. Returns the episodes whose turn is over, which are no longer ready."""
         columns = (column.tolist() for column in (out.count, out.state, out.tokens, out.logp, out.entropy))
         over = []
+        if self.routes:
+            self._pass_on_routes(self.routes, out)
         for rollout, length, state, tokens, logp, entropy in zip(self.batch, *columns, strict=False):
             rollout.stop_state = 0 if state == STOPPED else state
             if rollout.extend(tokens[:length], logp[:length], entropy[:length], state == STOPPED, self.version):
@@ -147,12 +180,14 @@ class Replica:
                 del self.ready[rollout]
             self.cache.commit(self.leases[rollout], self.leases[rollout].length + length)
             count("tokens/decode", length)
+        self.states.decoded(self.leases[rollout] for rollout in self.batch)
         self.batch = {}
         return over
 
     def release(self, rollout: Rollout) -> None:
         """Takes back an episode's pages."""
         if rollout in self.leases:
+            self.states.release(self.leases[rollout])
             self.cache.release(self.leases.pop(rollout))
             self._resident.discard(rollout)
 
@@ -162,14 +197,25 @@ class Replica:
             self.leases[rollout] = Lease(rollout.context, player=rollout.player)
         return self.leases[rollout]
 
-    def _cut(self, lease: Lease, start: int, end: int) -> list[Piece]:
+    def _cut(self, lease: Lease, marks: Sequence[Mark]) -> Iterator[Piece]:
+        """The pieces that lead from each mark to the next."""
         size, table = self.layout.model.backend.piece, lease.table[:]
-        return [Piece(at, lease.text[at : min(at + size, end)], table) for at in range(start, end, size)]
+        for before, after in itertools.pairwise(marks):
+            for at in range(before.length, after.length, size):
+                source = before.place if at == before.length else after.place
+                yield Piece(at, lease.text[at : min(at + size, after.length)], table, (source, after.place))
+
+    def _pass_on_routes(self, log: RouteLog, out: Any) -> None:
+        """Gives each episode of the batch the routes that it lacks, up to its newest input."""
+        for rollout, length, routes in zip(self.batch, out.count, out.routes, strict=False):
+            lease = self.leases[rollout]
+            log.write(lease.table, lease.length, routes[:length])
+            rollout.add_routes(log.read(lease.table, rollout.routed, lease.length + length))
 
     def _make_room(self, rollout: Rollout, length: int) -> bool:
-        """Reserves pages, evicting others if need be. The first of a batch always succeeds, so sampling never fails."""
-        victims = self._victims(rollout)
-        while not self.cache.reserve(self.leases[rollout], length):
+        """Reserves pages and a state, evicting if need be. A batch's first always succeeds, so sampling never fails."""
+        lease, victims = self.leases[rollout], self._victims(rollout)
+        while not (self.states.reserve(lease) and self.cache.reserve(lease, length)):
             self._crowded = True
             if (victim := next(victims, None)) is None:
                 if rollout not in self._resident:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from envs.faults import Fault, failed
 from envs.formats import Schemas
 from envs.game import Game
@@ -61,7 +63,7 @@ class Rollout:
         self._versions = array("i")
         self.branch: tuple[tuple[int, int], ...] = ()
         self.probe = self._interrupted = False
-        self.sampled = self.clipped = self._digested = 0
+        self.sampled = self.routed = self.clipped = self._digested = 0
         self.episode: Episode | None = None
         self._begin_turn("")
 
@@ -111,6 +113,11 @@ class Rollout:
                 self._add(closing, Source.FORCED, len(self.turns))
                 self._reply += closing
         return self.room() <= 0
+
+    def add_routes(self, routes: np.ndarray) -> None:
+        """Records the experts of the context's tokens that follow the `routed` ones."""
+        self.segments[-1]["routes"].append(routes)
+        self.routed += len(routes)
 
     def write(self, reply: str) -> None:
         """Takes a whole turn with no model, and has the environment answer it."""
@@ -324,8 +331,8 @@ class Rollout:
         return clipped
 
     def _new_segment(self, tokens: Sequence[int]) -> None:
-        self.segments.append({"tokens": [], **{name: array(kind) for name, kind in COLUMNS.items()}})
-        self._digest, self._digested = hashlib.blake2b(digest_size=8), 0
+        self.segments.append({"tokens": [], "routes": [], **{name: array(kind) for name, kind in COLUMNS.items()}})
+        self._digest, self._digested, self.routed = hashlib.blake2b(digest_size=8), 0, 0
         self._add(tokens, Source.PROMPT, len(self.turns) - 1)
 
     def _add(self, tokens: Sequence[int], source: Source, turn: int, *measured: Iterable[float]) -> None:

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from models import huggingface
-from models.architecture import read_architecture
 from models.backend import BACKENDS
+from models.families import read_architecture
 from models.scratch import scratch_tokenizer
 from models.sharding import make_mesh
 from models.transformer import Transformer
@@ -27,6 +27,10 @@ GEMMA = {
     },
 }
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+HYBRID = {
+    **{**SIZE, "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12},
+}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZE, tie_word_embeddings=True),
     "llama3": lambda: transformers.LlamaConfig(
@@ -35,6 +39,8 @@ CONFIGS = {
     "qwen2": lambda: transformers.Qwen2Config(**SIZE),
     "qwen3": lambda: transformers.Qwen3Config(**SIZE, tie_word_embeddings=True),
     "qwen3_moe": lambda: transformers.Qwen3MoeConfig(**SIZE, **EXPERTS, norm_topk_prob=True),
+    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**HYBRID, tie_word_embeddings=True),
+    "qwen3_5_moe": lambda: transformers.Qwen3_5MoeTextConfig(**HYBRID, **EXPERTS, shared_expert_intermediate_size=20),
     "gemma3": lambda: transformers.Gemma3TextConfig(**GEMMA),
 }
 TOKENS = np.random.default_rng(0).integers(0, 260, 50)
@@ -44,8 +50,10 @@ def write(folder, family, dtype=torch.float32, **options):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())
     with torch.no_grad():  # Biases and norms start at values that would hide their misuse.
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             weight += 0.1 * torch.randn_like(weight)
+            if name.endswith("A_log"):  # At first, every head forgets a token at once.
+                weight.copy_(torch.linspace(-6, 1, len(weight)))
     model.to(dtype).save_pretrained(folder, **options)
     scratch_tokenizer(()).save_pretrained(folder)
     return folder

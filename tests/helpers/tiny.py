@@ -13,6 +13,8 @@ import numpy as np
 from envs import Env, Outcome, Prompt, Step, Suite, Task, ToolEnv
 from experiments.config import default_config, to_settings
 from models import lora
+from models.architecture import STATE
+from models.experts import Routing
 from models.stopwatch import measuring
 from rl import Trainer
 from rl.policy import load_policy, play
@@ -172,13 +174,36 @@ def dense_attention(q, k, v, memory, reach=None):
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=reach), memory
 
 
-def plain_hidden(model, weights, tokens):
-    """What a head reads [T, W] of one sequence, by JAX's own attention."""
+def token_by_token(filters, qkv, gates, memory, key_size):
+    """A delta net as its definition has it, with no spans and no pool."""
+    (qkv,), taps = qkv, filters.shape[1]
+    history = jnp.pad(qkv, [(taps - 1, 0), (0, 0), (0, 0)])
+    mixed = jax.nn.silu(sum(history[tap : tap + len(qkv)] * filters[:, tap] for tap in range(taps)))
+    q, k, v = jnp.split(mixed, [key_size, 2 * key_size], axis=-1)
+    q, k = (x / jnp.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    v = v.reshape(*gates.strength.shape[1:], -1)
+
+    def step(state, token):
+        q, k, v, log_decay, strength = token
+        state *= jnp.exp(log_decay)[..., None, None]
+        error = v - jnp.einsum("hgkv,hk->hgv", state, k)
+        state += jnp.einsum("hg,hk,hgv->hgkv", strength, k, error)
+        return state, jnp.einsum("hgkv,hk->hgv", state, q) / key_size**0.5
+
+    empty = jnp.zeros((*v.shape[1:3], key_size, v.shape[3]))
+    return jax.lax.scan(step, empty, (q, k, v, gates.log_decay[0], gates.strength[0]))[1][None], memory
+
+
+def plain_hidden(model, weights, tokens, routes=None):
+    """What a head reads [T, W] of one sequence, by JAX's own attention, with any `routes` [T, layers, active]."""
     a, x, positions = model.architecture, model.embed(weights, tokens[None]), jnp.arange(len(tokens))[None]
     rotations = {slides: model.rotation(positions, slides) for slides in set(a.slides)}
-    for name, slides in zip(model.layer_names, a.slides, strict=True):
+    for index, ((name, kind), slides) in enumerate(zip(model.kinds.items(), a.slides, strict=True)):
         attend = functools.partial(dense_attention, reach=(a.sliding.window - 1, 0) if slides else None)
-        x, _ = model.layer(weights[name], x, rotations[slides], attend, None)
+        if kind == STATE:
+            attend = functools.partial(token_by_token, key_size=a.recurrent.key_size)
+        routing = Routing(given=None if routes is None else routes[None, :, index])
+        x, *_ = model.layer(kind, weights[name], x, rotations[slides], attend, None, routing=routing)
     return model.norm(weights, x)[0]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from models.architecture import Experts
-from models.experts import mix
+from models.experts import Routing, mix
 from models.sharding import make_mesh
 from tests.helpers.tiny import distance
 
@@ -33,7 +33,7 @@ def test_no_token_is_dropped_when_all_crowd_onto_one_device_and_padding_gets_not
     real = np.arange(37) < np.array([[37], [20]])
 
     def sparse(matrices, x, scores, real):
-        return mix(mesh, EXPERTS, matrices, x, scores, real)
+        return mix(mesh, EXPERTS, matrices, x, scores, Routing(real))[0]
 
     def both_ways(function):
         out, pull = jax.vjp(lambda *arrays: function(*arrays, real), matrices, x, scores)
@@ -50,5 +50,5 @@ def test_only_the_chosen_experts_of_the_indexed_layer_are_read(chosen, finite):
     for name, stack in stacks.items():
         stack[2, [1, 6]] = matrices[name][[1, 6]]
     scores[..., chosen] += 20
-    out = jax.jit(mix, static_argnums=(0, 1))(make_mesh(fsdp=1), EXPERTS, stacks, x, scores, layer=2)
+    out, _ = jax.jit(mix, static_argnums=(0, 1))(make_mesh(fsdp=1), EXPERTS, stacks, x, scores, Routing(layer=2))
     assert np.isfinite(out).all() == finite

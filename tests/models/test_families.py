@@ -1,4 +1,4 @@
-"""Gemma 3 and Qwen3 MoE through the real sampler and the packed update, against transformers and torch's autograd."""
+"""Gemma 3, Qwen3 MoE and Qwen3.5 through the real sampler and the packed update, against torch's autograd."""
 
 import dataclasses
 import functools
@@ -27,7 +27,8 @@ from tests.helpers import tiny
 from tests.helpers.chats import TEMPLATES
 from tests.helpers.checkpoints import load, ours, theirs, write
 
-MARKERS = {"gemma3": ["<start_of_turn>", "<end_of_turn>"], "qwen3_moe": ["<|im_start|>", "<|im_end|>"]}
+MARKERS = {"gemma3": ["<start_of_turn>", "<end_of_turn>"]}
+MARKERS |= dict.fromkeys(["qwen3_moe", "qwen3_5", "qwen3_5_moe"], ("<|im_start|>", "<|im_end|>"))
 MESH = {"mesh__fsdp": 2, "mesh__tensor": 2}
 every_family = pytest.mark.parametrize("family", MARKERS)
 
@@ -36,8 +37,9 @@ every_family = pytest.mark.parametrize("family", MARKERS)
 def folder(tmp_path, family):
     """A random checkpoint, with the family's real template and markers on a byte tokenizer."""
     folder, tokenizer = write(tmp_path / "model", family), scratch_tokenizer(())
-    tokenizer.add_special_tokens({"extra_special_tokens": MARKERS[family]})
-    tokenizer.chat_template = (TEMPLATES / f"{family.removesuffix('_moe')}.jinja").read_text()
+    tokenizer.add_special_tokens({"extra_special_tokens": list(MARKERS[family])})
+    template = "qwen3_5_nothink" if "3_5" in family else family.removesuffix("_moe")
+    tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -66,7 +68,10 @@ def oracle(policy, sequences, weight, out):
 
 def assert_matches_torch(policy, out):
     episodes = policy.sample(tiny.Chatter, tiny.TASKS[:2], 3, seed=0)
-    sequences, sampled = policy_sequences(episodes), np.concatenate([e.policy_tokens("logp") for e in episodes])
+    sequences, sampled = (
+        policy_sequences(episodes, replay=True),
+        np.concatenate([e.policy_tokens("logp") for e in episodes]),
+    )
     weight = np.random.default_rng(0).uniform(0.1, 1, len(sampled))
     with measuring() as spent:
         found = passes.gradient(policy.network, sequences, cross_entropy, {"weight": weight})
@@ -76,10 +81,11 @@ def assert_matches_torch(policy, out):
         (grads,) = jax.vjp(functools.partial(lora.merge, base), adapters)[1](grads)
     worst = max(jax.tree.leaves(jax.tree.map(tiny.distance, found.grads, grads)))
     print(f"logp_gap {np.abs(found.results - sampled).mean():.1e}, worst tensor's gradient {worst:.1e}")
+    print(f"whole gradient {tiny.distance(found.grads, grads):.1e}")
     assert spent["tokens/recomputed"] > 64 and max(len(episode.turns) for episode in episodes) == 3
     np.testing.assert_allclose(sampled, logp, atol=1e-4)
     np.testing.assert_allclose(found.results, logp, atol=1e-4)
-    assert worst < 1e-4
+    assert worst < 1e-4 and tiny.distance(found.grads, grads) < 1e-5
 
 
 @pytest.mark.slow
@@ -91,8 +97,11 @@ def assert_matches_torch(policy, out):
         ("gemma3", MESH | {"model__remat": True}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"mesh__data": 2, "mesh__fsdp": 2, "model__remat": True}),
+        ("qwen3_5", {}),
+        ("qwen3_5", MESH | {"model__remat": True}),
+        ("qwen3_5_moe", {"mesh__data": 2, "mesh__tensor": 2}),
     ],
-    ids=["gemma3", "qwen3_moe 2x2", "gemma3 2x2 remat", "qwen3_moe", "qwen3_moe data remat"],
+    ids=lambda value: value if isinstance(value, str) else " ".join(value),
 )
 def test_log_probs_and_gradients_are_those_of_torch(folder, tmp_path, layout):
     assert_matches_torch(load_policy(tiny.settings(**keys(folder, **layout))), tmp_path / "oracle")
@@ -105,12 +114,17 @@ def test_the_gradients_of_adapters_are_those_of_torch(folder, tmp_path, family):
     moved = jax.tree.map(lambda x: x + 0.05 * jnp.cos(jnp.arange(x.size)).reshape(x.shape), policy.params)
     moved = jax.device_put(moved, jax.tree.map(lambda x: x.sharding, policy.params))
     assert_matches_torch(dataclasses.replace(policy, params=moved), tmp_path / "oracle")
-    mlp = {"gate_proj", "up_proj", "down_proj"} if family == "gemma3" else set()
-    assert set(policy.params["layers_0"]) == {"q_proj", "k_proj", "v_proj", "o_proj", *mlp}
+    mlp = {"qwen3_moe": set(), "qwen3_5_moe": {"shared_expert", "shared_expert_gate"}}
+    mlp = mlp.get(family, {"gate_proj", "up_proj", "down_proj"})
+    mixing = {"linear_attn"} if "3_5" in family else {"q_proj", "k_proj", "v_proj", "o_proj"}
+    assert set(policy.params["layers_0"]) == mixing | mlp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "kind"), [("gemma3", "gpu"), ("gemma3", "tpu"), ("qwen3_moe", "gpu")])
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("gemma3", "gpu"), ("gemma3", "tpu"), ("qwen3_moe", "gpu"), ("qwen3_5_moe", "gpu"), ("qwen3_5", "tpu")],
+)
 def test_an_accelerators_programs_match_torch_too(folder, tmp_path, monkeypatch, kind):
     monkeypatch.setenv(REHEARSAL, kind)
     settings = tiny.settings(**keys(folder, model__dtype="float32", model__attention="xla", **MESH))

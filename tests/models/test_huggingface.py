@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from models import huggingface
-from models.architecture import read_architecture
 from models.backend import BACKENDS
+from models.families import read_architecture
 from models.scratch import scratch_tokenizer
 from models.sharding import make_mesh
 from models.transformer import Transformer, abstract_params

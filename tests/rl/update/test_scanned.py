@@ -11,9 +11,9 @@ from jax._src.array import ArrayImpl
 from experiments.benchmark import limits
 from experiments.benchmark.shapes import QWEN_1_5B, TOKENIZER, write_random_model
 from experiments.benchmark.workloads import WORKLOADS, steps
-from models.architecture import read_architecture
 from models.attention import xla
 from models.backend import REHEARSAL
+from models.families import read_architecture
 from models.stopwatch import measuring
 from rl.learner import PolicyGradient
 from rl.policy import load_policy

@@ -1,0 +1,180 @@
+"""Reads the `config.json` of each family of Hugging Face models, strictly."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from models import rope
+from models.architecture import Architecture, Experts, Recurrent, Sliding
+from models.rope import FULL, SLIDING
+
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
+    "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+}
+"""The families that also read images, with the `model_type` and the class of the text model inside each."""
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", *MULTIMODAL)
+LINEAR = "linear_attention"
+SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "use_sliding_window": (False,),
+    "use_bidirectional_attention": (False,),
+    "attn_logit_softcapping": (None,),
+    "final_logit_softcapping": (None,),
+    "rope_interleaved": (False,),
+    "attn_output_gate": (True,),
+    "quantization_config": (None,),
+    "rope_type": rope.KINDS,
+    "type": rope.KINDS,
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+}
+"""The values that an option may have, if a config states it."""
+GEMMA_DEFAULTS = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+"""What transformers assumes. Gemma's published configs state only what differs."""
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the text model inside a multimodal one. Any other config stays as it is."""
+    if config.get("model_type") not in MULTIMODAL:
+        return dict(config)
+    family, name = MULTIMODAL[config["model_type"]]
+    outer = "bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config"
+    shared = {key: config[key] for key in outer if config.get(key) is not None}
+    return (config.get("text_config") or {}) | shared | {"model_type": family, "architectures": [name]}
+
+
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
+    """Reads the layout of transformers 4 or 5. An option that would change the logits is refused by name."""
+    config = text_config(config)
+    family = config.get("model_type")
+    if family not in FAMILIES:
+        raise ValueError(f"model.name: model_type {family!r} is not supported; known: {', '.join(FAMILIES)}.")
+    _refuse_unsupported(config)
+    try:
+        if family == "gemma3_text":
+            return _read_gemma(GEMMA_DEFAULTS | config)
+        plain = _read_experts(config) if "moe" in family else _read_dense(config)
+        return _read_hybrid(config, plain) if _is_hybrid(config) else plain
+    except KeyError as missing:
+        raise ValueError(f"model.name: the model's config has no {missing}.") from None
+
+
+def _is_hybrid(config: dict[str, Any]) -> bool:
+    return config["model_type"].startswith("qwen3_5")
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    gemma = config["model_type"] == "gemma3_text"
+    activation = {"hidden_activation": ("gelu_pytorch_tanh",)} if gemma else {"hidden_act": ("silu",)}
+    whole_heads = {} if _is_hybrid(config) else {"partial_rotary_factor": (1,)}
+    ropes = rope.read_ropes(config)
+    for layer_type, own in ropes.items():
+        # Transformers 4 cannot scale a sliding layer's rotation, so an export would give other logits there.
+        unscaled = {"rope_type": ("default",)} if layer_type == SLIDING else {}
+        stated = config | own
+        for option, values in (SUPPORTED | activation | whole_heads | unscaled).items():
+            if stated.get(option) not in (None, *values):
+                raise ValueError(f"model.name: {option}={stated[option]!r} is not supported; expected one of {values}.")
+    known = [*ropes, LINEAR] if _is_hybrid(config) else list(ropes)
+    if set(config.get("layer_types") or ()) - set(known):
+        raise ValueError(f"model.name: layer_types other than {' and '.join(known)} are not supported.")
+
+
+def _read_dense(config: dict[str, Any]) -> Architecture:
+    family, heads = config["model_type"], config["num_attention_heads"]
+    head_size = config.get("head_dim") or (128 if family == "qwen3" else config["hidden_size"] // heads)
+    return Architecture(
+        vocabulary=config["vocab_size"],
+        width=config["hidden_size"],
+        layers=config["num_hidden_layers"],
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_size=head_size,
+        mlp_width=config["moe_intermediate_size" if "moe" in family else "intermediate_size"],
+        max_positions=config["max_position_embeddings"],
+        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        frequencies=rope.frequencies(rope.read_ropes(config)[FULL], head_size),
+        tied=config.get("tie_word_embeddings", False),
+        qkv_bias=family == "qwen2",
+        qk_norm=family.startswith(("qwen3", "gemma3")),
+    )
+
+
+def _read_experts(config: dict[str, Any]) -> Architecture:
+    count = config.get("num_local_experts") or config["num_experts"]  # The first is the name in transformers 5.
+    active = config["num_experts_per_tok"]
+    if not 1 <= active <= count:
+        raise ValueError(f"model.name: num_experts_per_tok={active} must lie between 1 and num_experts={count}.")
+    experts = Experts(count, active, normalised=config.get("norm_topk_prob", False))
+    return dataclasses.replace(_read_dense(config), experts=experts)
+
+
+def _layers_of(layer_type: str, config: dict[str, Any], period: int) -> tuple[int, ...]:
+    """The layers of some type. Unless the config lists the types, those are all but the last of each `period`."""
+    count = config["num_hidden_layers"]
+    periodic = [layer_type if (index + 1) % period else FULL for index in range(count)]
+    layer_types = config.get("layer_types") or periodic
+    if len(layer_types) != count:
+        raise ValueError(f"model.name: there are {len(layer_types)} layer_types for num_hidden_layers={count}.")
+    return tuple(index for index, own in enumerate(layer_types) if own == layer_type)
+
+
+def _read_hybrid(config: dict[str, Any], plain: Architecture) -> Architecture:
+    recurrent = Recurrent(
+        layers=_layers_of(LINEAR, config, config.get("full_attention_interval", 4)),
+        key_heads=config["linear_num_key_heads"],
+        value_heads=config["linear_num_value_heads"],
+        key_size=config["linear_key_head_dim"],
+        value_size=config["linear_value_head_dim"],
+        taps=config["linear_conv_kernel_dim"],
+    )
+    if len(recurrent.layers) == plain.layers:
+        raise ValueError(f"model.name: layer_types with no {FULL} are not supported.")
+    if recurrent.value_heads % recurrent.key_heads:
+        raise ValueError("model.name: linear_num_key_heads must divide linear_num_value_heads.")
+    head_size, rotation = config["head_dim"], rope.read_ropes(config)[FULL]
+    turned = int(head_size * rotation.get("partial_rotary_factor", config.get("partial_rotary_factor", 0.25)))
+    experts = plain.experts
+    if experts:
+        experts = dataclasses.replace(experts, normalised=True, shared_width=config["shared_expert_intermediate_size"])
+    return dataclasses.replace(
+        plain,
+        frequencies=rope.frequencies(rotation, turned),  # An image's three positions are all the same in a text.
+        norm_offset=True,
+        output_gate=True,
+        recurrent=recurrent if recurrent.layers else None,
+        experts=experts,
+    )
+
+
+def _read_gemma(config: dict[str, Any]) -> Architecture:
+    dense = _read_dense(config)
+    layers = _layers_of(SLIDING, config, config.get("sliding_window_pattern", 6))
+    window = config["sliding_window"]
+    if layers and (window or 0) < 1:
+        raise ValueError(f"model.name: sliding_window={window} must be positive where layers slide.")
+    frequencies = rope.frequencies(rope.read_ropes(config)[SLIDING], dense.head_size)
+    return dataclasses.replace(
+        dense,
+        gelu=True,
+        norm_offset=True,
+        output_norms=True,
+        embedding_scale=dense.width**0.5,
+        query_scale=(dense.head_size / config["query_pre_attn_scalar"]) ** 0.5,
+        sliding=Sliding(layers, window, frequencies) if layers else None,
+    )

@@ -1,0 +1,53 @@
+"""The projections and norms of which every kind of layer is made."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from models.head import project
+
+Attend = Callable[[Any, Any, Any, Any], tuple[Array, Any]]
+"""How a layer's tokens learn of earlier ones: three inputs and the layer's memory -> (output, new memory).
+
+Attention gives it queries [B, T, heads, size], keys and values [B, T, kv_heads, size]. For a layer with a state, see
+`models.delta_net`.
+"""
+Keep = Callable[[str, Any], Any]
+"""Is shown each costly result of a layer by name, and returns it. The update saves them for its backward pass."""
+
+
+class Linear(nn.Module):
+    features: int
+    axes: tuple[str | None, str | None]
+    bias: bool = False
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        init: Any = nn.with_partitioning(nn.initializers.lecun_normal(in_axis=1, out_axis=0), self.axes)
+        y = project(self.param("weight", init, (self.features, x.shape[-1])), x, self.dtype or x.dtype)
+        if self.bias:
+            init = nn.with_partitioning(nn.initializers.zeros, self.axes[:1])
+            y += self.param("bias", init, (self.features,)).astype(x.dtype)
+        return y
+
+
+class Norm(nn.Module):
+    """Root-mean-square normalisation. With an `offset`, it multiplies by 1 plus its weight."""
+
+    epsilon: float
+    offset: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        neutral = nn.initializers.zeros if self.offset else nn.initializers.ones
+        weight: Any = self.param("weight", nn.with_partitioning(neutral, (None,)), x.shape[-1:])
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + self.epsilon)
+        if self.offset:
+            return (wide * (1 + weight.astype(x.dtype).astype(jnp.float32))).astype(x.dtype)
+        return wide.astype(x.dtype) * weight.astype(x.dtype)

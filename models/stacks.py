@@ -1,0 +1,47 @@
+"""Layers whose arrays are stacked, with a stack for each kind, and the loop over them that accelerators compile."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from models.architecture import Architecture
+
+Carry = TypeVar("Carry")
+
+
+def take(stack: Any, place: Array) -> Any:
+    """One layer's arrays."""
+    return jax.tree.map(lambda whole: jax.lax.dynamic_index_in_dim(whole, place, keepdims=False), stack)
+
+
+def put(stack: Any, place: Array, layer: Any) -> Any:
+    """The stack, with other arrays for one layer."""
+    return jax.tree.map(lambda whole, one: jax.lax.dynamic_update_index_in_dim(whole, one, place, 0), stack, layer)
+
+
+def loop(a: Architecture, step: Callable[[str, Array, Array, Carry], Carry], start: Carry, reverse: bool) -> Carry:
+    """Folds `step(kind, index, place, carry)` over the layers.
+
+    It scans the repeats of their pattern, and within that each run of one kind. So a model that has three layers of
+    one kind and then one of another, many times over, compiles two layers.
+    """
+    period = next(n for n in range(1, a.layers + 1) if a.kinds[:n] * (a.layers // n) == a.kinds)
+    runs = [(kind, list(run)) for kind, run in itertools.groupby(range(period), a.kinds.__getitem__)]
+    place_of = jnp.array(a.places)
+
+    def through(kind: str, indices: Array, carry: Carry) -> Carry:
+        def one(carry: Carry, index: Array) -> tuple[Carry, None]:
+            return step(kind, index, place_of[index], carry), None
+
+        return one(carry, indices[0])[0] if len(indices) == 1 else jax.lax.scan(one, carry, indices, reverse=reverse)[0]
+
+    def repeat(carry: Carry, first: Array) -> tuple[Carry, None]:
+        for kind, run in reversed(runs) if reverse else runs:
+            carry = through(kind, first + jnp.array(run), carry)
+        return carry, None
+
+    return jax.lax.scan(repeat, start, jnp.arange(0, a.layers, period), reverse=reverse)[0]
