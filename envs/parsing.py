@@ -104,8 +104,8 @@ def xml_call(text: str, tools: Sequence[Mapping[str, Any]]) -> Call:
         values[parameter[1]], end = parameter[2], parameter.end()
     if function is None or text[end:].strip() != "</function>":
         return Call("", {}, "write a call as <function=NAME><parameter=KEY>VALUE</parameter></function>.", "malformed")
-    properties = parameters_of(tools).get(function[1], {}).get("properties", {})
-    args = {name: _typed(value, properties.get(name)) for name, value in values.items()}
+    parameters = parameters_of(tools).get(function[1], {})
+    args = {name: _typed(value, _types(parameters, name)) for name, value in values.items()}
     problem = json_problem(args)
     return Call("", {}, f"the call {problem}.", "malformed") if problem else Call(function[1], args, "")
 
@@ -148,11 +148,24 @@ def _is_in_argument(body: str) -> bool:
     return bool(strings) and strings[-1].end() == len(body) and not strings[-1][1]
 
 
-def _typed(value: str, schema: Any) -> Any:
-    """XML has only text. A value stays so if its schema allows nothing else, or if it spells nothing else."""
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    declared = [option.get("type") for option in options if isinstance(option, dict)]
-    types = [kind for kinds in declared for kind in (kinds if isinstance(kinds, list) else [kinds])]
+def _types(parameters: Mapping[str, Any], name: str) -> list[Any]:
+    """The types that an argument's schema allows, through its alternatives and its references to `$defs`."""
+    defined = parameters.get("$defs")
+    unvisited = {f"#/$defs/{key}": defined[key] for key in defined} if isinstance(defined, dict) else {}
+    schemas, types = [parameters.get("properties", {}).get(name)], list[Any]()
+    while schemas:
+        if not isinstance(schema := schemas.pop(), dict):
+            continue
+        schemas += [option for key in ("anyOf", "oneOf", "allOf") for option in _items(schema.get(key))]
+        schemas.append(unvisited.pop(str(schema.get("$ref")), None))
+        types += [schema.get("type"), *_items(schema.get("type"))]
+        if any(isinstance(choice, str) for choice in (schema.get("const"), *_items(schema.get("enum")))):
+            types.append("string")
+    return types
+
+
+def _typed(value: str, types: Sequence[Any]) -> Any:
+    """XML has only text. A value stays so if its schema allows text, or if it spells nothing else."""
     if "string" in types:
         return None if "null" in types and value in ("null", "None") else value
     with contextlib.suppress(ValueError, RecursionError):

@@ -40,7 +40,8 @@ def estimate(settings: Settings, body: Body, layout: Layout, chip: Chip) -> dict
     batches = math.ceil(tasks * group / max(min(layout.slots, int(cached)), 1))
     keys_and_values = tasks * group * a.keys_seen(mean_position) * 2 * a.kv_heads * a.head_size
     used = a.layers * a.layer_weights(tasks * group / batches)
-    reading = decoded * (batches * (used + head) + keys_and_values) * itemsize / (width * chip.bandwidth)
+    states = tasks * group * a.state_size * 2 * 4  # Each is read and written, in float32.
+    reading = decoded * ((batches * (used + head) + keys_and_values) * itemsize + states) / (width * chip.bandwidth)
     multiplying = tasks * group * (forward(decoded, mean_position) + 2 * decoded * head) / (width * flops)
 
     # Each row of the mesh computes the prompts of its own episodes again.

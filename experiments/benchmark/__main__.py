@@ -4,12 +4,16 @@ import argparse
 import dataclasses
 import importlib.util
 import sys
+import tempfile
+from pathlib import Path
 
 import jax
+from ml_collections import ConfigDict
 
 from experiments import cli
 from experiments.benchmark.limits import least_flop, matmul_peak
 from experiments.benchmark.peers import beside, run_peer
+from experiments.benchmark.shapes import HYBRID_135M, TOKENIZER, write_random_model
 from experiments.benchmark.stragglers import measure_stragglers
 from experiments.benchmark.workloads import WORKLOADS, measure
 from experiments.config import to_settings
@@ -21,6 +25,7 @@ from rl.policy import open_model
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.benchmark", description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="short")
+    parser.add_argument("--hybrid", action="store_true", help="use a random Qwen3.5 of 135M weights as the model")
     parser.add_argument("--trl", action="store_true", help="also time TRL's GRPOTrainer (extra: peers)")
     parser.add_argument("--tunix", metavar="PYTHON", help="also time Tunix's sampler, with its environment's Python")
     parser.add_argument("--slots", type=int, help="rows that decode together; by default, all the episodes")
@@ -36,6 +41,14 @@ def main() -> None:
     if flags.trl and not importlib.util.find_spec("trl"):  # Importing it would add to this process's peak memory.
         raise ImportError("--trl needs an extra: run `pip install '.[peers]'` in the checkout.")
     cli.use_compilation_cache()
+    with tempfile.TemporaryDirectory() as folder:
+        if flags.hybrid:
+            write_random_model(HYBRID_135M, Path(folder))
+            config.model.update(name=folder, tokenizer=str(Path(folder, TOKENIZER)))
+        _run(flags, config)
+
+
+def _run(flags: argparse.Namespace, config: ConfigDict) -> None:
     workload = WORKLOADS[flags.workload]
     workload = dataclasses.replace(workload, turns=flags.turns or workload.turns)
     settings = workload.settings(to_settings(config), flags.slots)

@@ -43,4 +43,5 @@ def least_decoding_bytes(model: Architecture, workload: Workload, itemsize: int)
     mean_tokens = workload.shared + workload.episodes * workload.unshared / 2
     weights = model.layers * model.layer_weights(workload.episodes) + model.width * model.vocabulary
     each_step = weights + model.keys_seen(mean_tokens) * 2 * model.kv_heads * model.head_size
-    return workload.turns * workload.reply * each_step * itemsize
+    states = workload.episodes * model.state_size * 2 * 4  # Each is read and written, in float32.
+    return workload.turns * workload.reply * (each_step * itemsize + states)

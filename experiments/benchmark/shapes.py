@@ -31,6 +31,25 @@ QWEN_1_5B = {
 """The shape of Qwen2.5-1.5B."""
 QWEN_0_5B = QWEN_1_5B | {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
 QWEN_0_5B |= {"num_attention_heads": 14}
+HYBRID_135M = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 62_080,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 20,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 32_768,
+    "tie_word_embeddings": True,
+}
+"""A narrow Qwen3.5 with as many weights as SmolLM2-135M. Its heads have their full size."""
 TOKENIZER = "tokenizer"
 """The subfolder for `model.tokenizer`. Beside a `config.json`, transformers would rebuild it as that family's."""
 NOISE = 2**20 + 7

@@ -21,7 +21,7 @@ Metrics = dict[str, float]
 CALL_ERRORS = typing.get_args(CallError)
 BUILT_IN = re.compile(
     r"step|format|tasks|turns|policy_tokens|reward|entropy|logp_rewarded|same_call|blind_calls|malformed|no_signal"
-    r"|(pass|majority)@\d+|episodes|failed|loss|grad_norm|nonfinite|logp_gap|kl|learning_rate"
+    r"|(pass|majority)@\d+|episodes|failed|loss|grad_norm|nonfinite|logp_gap|rerouted|kl|learning_rate"
     r"|(credit|critic|curriculum|lag|eval|eval_sampled|warmup)/.*"
     r"|(by|suite|seat|rewards|metrics|scored|end|faults|time|tokens)/.*"
 )

@@ -29,7 +29,7 @@ GEMMA = {
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 HYBRID = {
     **{**SIZE, "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12, "initializer_range": 0.02},
 }
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZE, tie_word_embeddings=True),
@@ -53,7 +53,7 @@ def write(folder, family, dtype=torch.float32, **options):
         for name, weight in model.named_parameters():
             weight += 0.1 * torch.randn_like(weight)
             if name.endswith("A_log"):  # At first, every head forgets a token at once.
-                weight.copy_(torch.linspace(-6, 1, len(weight)))
+                weight.copy_(torch.linspace(-6, -1, len(weight)))
     model.to(dtype).save_pretrained(folder, **options)
     scratch_tokenizer(()).save_pretrained(folder)
     return folder

@@ -20,6 +20,7 @@ from rl import Trainer
 from rl.policy import load_policy, play
 from rl.update import passes
 from rl.update.heads import TokenHead
+from sampling import Source
 from sampling.decoding.layout import Layout
 from sampling.sampler import Sampler
 from sampling.settings import Forks, Request
@@ -170,6 +171,15 @@ def gap(policy, episodes):
     ).max()
 
 
+def distinct_given(episodes):
+    """The distinct prefixes that end in a token which decoding does not read: one not next to a policy token's turn."""
+    found = set()
+    for (segment,) in (episode.segments for episode in episodes):
+        unread = np.flatnonzero(segment.source[1:] != Source.POLICY)
+        found |= {segment.tokens[: at + 1].tobytes() for at in unread}
+    return len(found)
+
+
 def dense_attention(q, k, v, memory, reach=None):
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=reach), memory
 
@@ -207,14 +217,14 @@ def plain_hidden(model, weights, tokens, routes=None):
     return model.norm(weights, x)[0]
 
 
-def plain_logits(model, weights, tokens):
+def plain_logits(model, weights, tokens, routes=None):
     """Logits [T, V] of one sequence, by a whole output head."""
-    return plain_hidden(model, weights, tokens) @ weights[model.head_name].T
+    return plain_hidden(model, weights, tokens, routes) @ weights[model.head_name].T
 
 
-def plain_logp(model, params, base, tokens, temperature):
+def plain_logp(model, params, base, tokens, temperature, routes=None):
     """The log-prob of each token after the first."""
-    logp = jax.nn.log_softmax(plain_logits(model, lora.merge(base, params), tokens)[:-1] / temperature)
+    logp = jax.nn.log_softmax(plain_logits(model, lora.merge(base, params), tokens, routes)[:-1] / temperature)
     return jnp.take_along_axis(logp, tokens[1:, None], 1)[:, 0]
 
 

@@ -13,6 +13,7 @@ from experiments.benchmark.shapes import QWEN_1_5B
 from experiments.benchmark.workloads import WORKLOADS
 from experiments.config import load_config, to_settings
 from launch import hlo, phases, preflight
+from models.architecture import ATTENTION, STATE
 from models.backend import REHEARSAL
 from models.chips import CHIPS
 from rl.policy import load_policy, open_model
@@ -20,7 +21,7 @@ from rl.settings import Settings
 from rl.update.layerwise import Layerwise
 from rl.update.scanned import Scanned
 from sampling.decoding.lockstep import Lockstep
-from tests.helpers import ROOT, tiny
+from tests.helpers import ROOT, hybrids, tiny
 
 QWEN_32B = {
     "hidden_size": 5120,
@@ -53,12 +54,13 @@ def check(name, config=None, chip=CHIPS["v5e"], **keys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("hybrid", [False, True])
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
-def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind):
+def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind, hybrid):
     monkeypatch.setenv(REHEARSAL, kind)
     keys = {"model.lora_rank": "2", "loss.kl": "0.1", "mesh.tensor": "2", "model.width": "16", "critic.level": "turn"}
     settings = to_settings(load_config("smoke", [*keys.items(), ("model.attention", "xla")]))
-    policy = load_policy(settings)
+    policy = load_policy(settings, hybrids.files() if hybrid else None)
     (trainer, state), real = tiny.started(settings, policy), {}
     real |= {
         "weights": (policy.params, policy.base),
@@ -70,16 +72,23 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind)
     run, backward = Lockstep.run, layers.backward
 
     def sampling(self, *arguments):
-        real.update(sampler_weights=self.weights, cache=self.pool)
+        real.update(sampler_weights=self.weights, cache=self.pool[ATTENTION], states=self.pool.get(STATE))
         return run(self, *arguments)
 
     def learning(self, chunk, *sums):
         if layers is Scanned:
-            real.update(gradients=self.sums.grads, trunk=(self.memory, self.sums.d_memory))
+            memory = {kind: (self.memory[kind], sums.d_memory) for kind, sums in self.sums.items()}
+            real.update(gradients=[sums.grads for sums in self.sums.values()])
+            real.update(trunk=memory[ATTENTION], trunk_states=memory.get(STATE))
             real.update(activations=dict(self.tapes), stacked_weights=self.stack)
         elif chunk.size == policy.body.packer.micro_batch:
-            saved = [entry[2:] for entry in (*self.tape, self.tape[-1])]  # The plan allows for the one in the making.
-            real.update(gradients=dict(self.grads), trunk=(self.memory, self.d_memory), activations=saved)
+            saved = [entry[2:] for entry in self.tape]
+            saved.append(max(saved, key=phases.per_chip))  # The plan allows for the one in the making.
+            real.update(gradients=dict(self.grads), activations=saved)
+            for part, kind in ("trunk", ATTENTION), ("trunk_states", STATE):
+                real[part] = [
+                    (self.memory[name], self.d_memory[name]) for name in self.kinds if self.kinds[name] == kind
+                ]
         return backward(self, chunk, *sums)
 
     monkeypatch.setattr(Lockstep, "run", sampling)
@@ -88,6 +97,7 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind)
     trainer.update(state, episodes, [np.ones(len(episode.policy_tokens("turn"))) for episode in episodes])
     planned = phases.plan(settings, policy.body, policy.sampler.layout)
     counted = planned["gradient"].held | planned["decode"].held
+    assert (counted["states"] > 0, counted["trunk_states"] > 0) == (hybrid, hybrid)
     assert {name: phases.per_chip(tree) for name, tree in real.items()} == {
         n: counted[n] for n in counted if n != "merged"
     }

@@ -21,7 +21,7 @@ from models.transformer import Transformer, abstract_params
 from sampling.decoding.layout import Layout
 from sampling.settings import Sampling
 from tests.helpers import ROOT
-from tests.helpers.checkpoints import CONFIGS, GEMMA, ROPE, TOKENS, load, ours, theirs, write
+from tests.helpers.checkpoints import CONFIGS, EXPERTS, GEMMA, HYBRID, ROPE, TOKENS, load, ours, theirs, write
 from tests.helpers.tiny import GEMMA3_4B, QWEN3_30B
 
 
@@ -82,6 +82,28 @@ def test_a_multimodal_gemma_loads_and_exports_as_its_text_model(tmp_path, publis
     assert 7 in source.end_ids
 
 
+@pytest.mark.parametrize("family", ["Qwen3_5", pytest.param("Qwen3_5Moe", marks=pytest.mark.slow)])
+def test_a_qwen3_5_with_a_vision_tower_loads_and_exports_as_its_text_model(tmp_path, family):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 32}
+    text = HYBRID | (EXPERTS if "Moe" in family else {})
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=vision)
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config)
+    model.save_pretrained(tmp_path)
+    edit(tmp_path, lambda tensors: tensors | {"mtp.fc.weight": np.zeros(3, np.float32)})
+    scratch_tokenizer(()).save_pretrained(tmp_path)
+    expected = model(torch.tensor(TOKENS)[None]).logits[0].detach().numpy()
+    source, _, params = load(tmp_path, fsdp=2, tensor=2)
+    huggingface.export(source, params, tmp_path / "out")
+    np.testing.assert_allclose(theirs(tmp_path / "out"), expected, atol=1e-5)
+
+
+def test_a_qwen3_5_config_may_give_an_interval_in_place_of_its_layer_types():
+    complete = transformers.Qwen3_5TextConfig(full_attention_interval=3).to_dict()
+    short = complete | {"layer_types": None, "rope_parameters": None, "full_attention_interval": 3}
+    assert read_architecture(short) == read_architecture(complete)
+    assert read_architecture(short).kinds[:4] == ("state", "state", "attention", "state")
+
+
 def test_each_device_holds_only_its_own_experts_in_the_update_and_in_the_sampler(tmp_path):
     _, model, params = load(write(tmp_path, "qwen3_moe"), fsdp=2, tensor=2)
     stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
@@ -107,13 +129,20 @@ def test_each_device_holds_only_its_own_experts_in_the_update_and_in_the_sampler
         ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters has 'rope_theta'"),
         ("gemma3", {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "'yarn'"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, "'linear'"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "no full_attention"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "must divide linear_num_value_heads"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate=False"),
+        ("qwen3_5", {"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
+        ("qwen3_5", {"model_type": "qwen3_next"}, "'qwen3_next' is not supported"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "layer_types other than"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok=9"),
         ("qwen3_moe", {"layer_types": ["sliding_attention"] * 2}, "layer_types other than"),
     ],
 )
-def test_an_unsupported_option_of_gemma_or_of_experts_is_refused_by_name(family, change, message):
+def test_an_unsupported_option_of_a_family_is_refused_by_name(family, change, message):
     with pytest.raises(ValueError, match=message):
         read_architecture(CONFIGS[family]().to_dict() | change)
 

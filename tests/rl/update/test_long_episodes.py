@@ -83,7 +83,7 @@ def test_episodes_of_four_micro_batches_give_the_plain_gradient(layout):
     flat = advantages[advantages != 0]
     given = {"advantage": flat, "weight": np.ones_like(flat)}
 
-    grads, _, logp = passes.gradient(policy.network, sequences, reinforce, given)
+    grads, _, logp, _ = passes.gradient(policy.network, sequences, reinforce, given)
 
     model = tiny.policy().body.model
 

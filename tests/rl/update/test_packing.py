@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from models.attention.tree import NOWHERE
 from models.backend import BACKENDS
+from models.recurrence import EMPTY
 from rl.update.packing import Packer, Scored
+from rl.update.spans import SpanLimits
 
 
 @st.composite
@@ -76,3 +78,35 @@ def test_a_pack_holds_any_number_of_sequences():
 def test_a_sequence_longer_than_the_memory_is_refused():
     with pytest.raises(ValueError, match=r"sampling\.max_context"):
         list(packer(1, 64, 64, longest=64).pack([Scored(np.zeros(130, int), np.array([129]))]))
+
+
+@given(families(), st.integers(1, 3), st.sampled_from([8, 256]), st.sampled_from([16, 64]), st.booleans())
+def test_the_state_at_each_scored_token_has_read_exactly_its_own_prefix(sequences, rows, shared, size, backward):
+    """A state here is the text that it has read."""
+    expected = [sequence.tokens[:place].tolist() for sequence in sequences for place in sequence.places]
+    packing = replace(packer(rows, shared, size), spans=SpanLimits(size=4, branches=3, runs=4))
+    found, pools = [], [[None] * packing.states for _ in range(rows)]
+    for pack in packing.pack(sequences):
+        steps = [*((chunk, []) for chunk in pack.trunk), *pack.chunks[::-1]] if backward else pack.chunks
+        for (chunk, calls), (row, pool) in itertools.product(steps, enumerate(pools)):
+            after = {}
+            for start, length, source, target in zip(*(column[row] for column in chunk.spans), strict=True):
+                assert length <= 4
+                for at in range(start, start + length):
+                    before = after[at - 1] if at > start else [] if source == EMPTY else pool[source]
+                    after[at] = [*before, chunk.tokens[row, at]]
+                if length:
+                    pool[target] = after[start + length - 1]
+            for picks in calls:
+                for entry, pick in zip(picks.entry[row][picks.entry[row] >= 0], picks.pick[row], strict=False):
+                    found.append((entry, after[picks.origin[row, pick]]))
+    assert sorted(found) == list(enumerate(expected))
+
+
+def test_equal_tokens_are_shared_only_as_far_as_their_routes_are_equal():
+    tokens, routes = np.arange(21), np.zeros((3, 20, 2, 1), np.uint8)
+    routes[2, 12, 1] = 5
+    packing = replace(packer(1, 64, 64), routes=(2, 1))
+    assert trained(packing.pack([Scored(tokens, np.array([20]), own) for own in routes])) == 20 + 8
+    with pytest.raises(ValueError, match="routes of another model"):
+        list(packer(1, 64, 64).pack([Scored(tokens, np.array([20]), routes[0])]))

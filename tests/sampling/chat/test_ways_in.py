@@ -137,7 +137,7 @@ def in_a_game(prompts, family):
 
 
 @settings(max_examples=12)
-@given(rounds, st.sampled_from(["qwen3", "qwen2_5", "smollm2", "qwen3_coder"]))
+@given(rounds, st.sampled_from(["qwen3", "qwen2_5", "smollm2", "qwen3_coder", "qwen3_5_nothink"]))
 def test_a_history_gives_the_same_tokens_by_every_way_in(tmp_path_factory, rounds, family):
     found = {}
     for writer in ("openai", "gateway", "dataset", "local"):

@@ -8,21 +8,11 @@ import numpy as np
 import pytest
 
 from rl.policy import play
-from sampling import Source
 from sampling.decoding.replica import Replica
 from sampling.decoding.scheduler import Interrupted
 from sampling.settings import Request
 from tests.helpers import tiny
-from tests.helpers.tiny import TASKS, Chatter, gap, tokens
-
-
-def distinct_given(episodes):
-    """The distinct prefixes that end in a token which decoding does not read: one not next to a policy token's turn."""
-    found = set()
-    for (segment,) in (episode.segments for episode in episodes):
-        unread = np.flatnonzero(segment.source[1:] != Source.POLICY)
-        found |= {segment.tokens[: at + 1].tobytes() for at in unread}
-    return len(found)
+from tests.helpers.tiny import TASKS, Chatter, distinct_given, gap, tokens
 
 
 def test_no_token_is_prefilled_twice_within_a_group_across_tasks_or_across_turns():

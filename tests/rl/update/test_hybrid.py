@@ -1,0 +1,84 @@
+"""The update of a model with states and experts, against one episode at a time, token by token."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from models.backend import REHEARSAL
+from models.stopwatch import measuring
+from rl.update import passes
+from rl.update.losses import cross_entropy
+from rl.update.packing import Scored
+from sampling.episode import Episode
+from tests.helpers import hybrids, tiny
+
+MESH = {"mesh__fsdp": 2, "mesh__tensor": 2, "model__dtype": "float32", "model__attention": "xla"}
+
+
+def tree_of_texts(random, layers):
+    """Texts of four micro-batches that part at all sorts of places, with routes that no router would choose."""
+    texts = random.integers(0, 250, (8, 256))
+    routes = np.sort(random.random((8, 256, layers, 8)).argsort()[..., :2])
+    for child, (parent, common) in enumerate([(0, 150), (0, 64), (1, 151), (1, 250), (2, 1), (0, 256)], 1):
+        texts[child, :common], routes[child, :common] = texts[parent, :common], routes[parent, :common]
+    routes[6, 200] = routes[6, 199]  # The same text as the first, which went another way.
+    return texts, routes
+
+
+@pytest.mark.parametrize(
+    ("device", "layers", "layout"),
+    [
+        ("cpu", 2, {}),
+        pytest.param("cpu", 3, MESH | {"model__remat": True}, marks=pytest.mark.slow),
+        pytest.param("gpu", 4, MESH, marks=pytest.mark.slow),
+        pytest.param("gpu", 5, MESH | {"model__lora_rank": 2}, marks=pytest.mark.slow),
+    ],
+    ids=["one device", "remat", "scanned", "scanned, lora and no period"],
+)
+def test_a_tree_of_long_episodes_gives_the_gradient_of_one_at_a_time(monkeypatch, device, layers, layout):
+    monkeypatch.setenv(REHEARSAL, device)
+    policy, random = hybrids.policy(layers, **layout) if layout else hybrids.policy(), np.random.default_rng(0)
+    texts, routes = tree_of_texts(random, layers)
+    weights = random.random((8, 255)) * (random.random((8, 255)) < 0.3)
+    weights[:, -1], weights[2, 90:] = 1, 0
+    sequences = list(map(Scored, texts, (1 + np.flatnonzero(row) for row in weights), routes))
+    with measuring() as spent:
+        found = passes.gradient(policy.network, sequences, cross_entropy, {"weight": weights[weights > 0]})
+
+    model = policy.body.model.clone(mesh=tiny.policy().body.model.mesh)
+    params, base = jax.device_get((policy.params, policy.base))
+
+    @jax.jit
+    @jax.grad
+    def plain(params, text, routes, weight):
+        return -jnp.sum(weight * tiny.plain_logp(model, params, base, text, 0.7, routes))
+
+    each = [plain(params, *one) for one in zip(texts, routes, weights, strict=True)]
+    distance = tiny.distance(found.grads, jax.tree.map(lambda *parts: sum(parts), *each))
+    print(f"distance {distance:.1e}, with {spent['tokens/trained']} tokens")
+    assert policy.body.packer.micro_batch == 64 and spent["tokens/trained"] < 7 * 255
+    assert distance < 1e-5 and found.rerouted > 0.9
+
+
+def updated(policy, episodes):
+    trainer, state = tiny.started(tiny.settings(**hybrids.SMALL_CHUNKS), policy)
+    return trainer.update(state, episodes, [np.ones(len(episode.policy_tokens("turn"))) for episode in episodes])[1]
+
+
+def test_the_update_replays_an_episodes_routes_and_counts_those_that_it_would_not_have_taken():
+    policy = hybrids.policy()
+    (episode,) = policy.sample(tiny.Chatter, tiny.TASKS[:1], seed=0)
+    metrics = updated(policy, [episode])
+    assert metrics["rerouted"] == 0 and metrics["logp_gap"] < 1e-5
+
+    (segment,) = episode.segments
+    routes = segment.routes.copy()
+    routes[-10:, -1] = np.sort((routes[-10:, -1] + 1) % 8)  # In the last layer, which no other router reads.
+    metrics = updated(policy, [dataclasses.replace(episode, segments=(dataclasses.replace(segment, routes=routes),))])
+    assert metrics["rerouted"] == 10 / len(routes) and metrics["logp_gap"] > 1e-3
+
+    metrics = updated(policy, [Episode.from_json(episode.to_json())])
+    assert "rerouted" not in metrics and metrics["logp_gap"] < 1e-5

@@ -1,0 +1,83 @@
+"""A model with states and experts in the real sampler. Its log-probs are compared with a pass token by token."""
+
+import copy
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from envs import ToolEnv
+from envs.tool_env import keep_last
+from models.backend import REHEARSAL
+from sampling import Source
+from sampling.decoding.layout import Layout
+from sampling.settings import Forks
+from tests.helpers import hybrids, tiny
+from tests.helpers.tiny import TASKS
+
+plain_logp = jax.jit(tiny.plain_logp, static_argnums=0)
+
+
+class Chatter(tiny.Chatter):
+    def fork(self):
+        return copy.copy(self)
+
+
+def assert_exact(policy, episodes):
+    """With no routes given, the plain pass chooses its own. With the sampler's, it must find the same."""
+    model, params, worst = hybrids.policy().body.model, jax.device_get(policy.params), 0.0
+    for segment in (segment for episode in episodes for segment in episode.segments):
+        tokens, places = np.resize(segment.tokens, 256), np.flatnonzero(segment.source == Source.POLICY)
+        assert len(segment.routes) == places[-1]
+        replayed = np.full((256, *segment.routes.shape[1:]), -1)
+        for count in 0, places[-1]:
+            replayed[:count] = segment.routes[:count]
+            logp = np.asarray(plain_logp(model, params, None, tokens, 0.7, replayed))
+            worst = max(worst, np.abs(logp[places - 1] - segment.logp[places]).max())
+    print(f"largest gap: {worst:.1e} to the plain pass, {tiny.gap(policy, episodes):.1e} to the update")
+    assert worst < 1e-4 and tiny.gap(policy, episodes) < 1e-4
+
+
+def test_a_state_survives_tool_calls_and_no_prompt_is_computed_twice():
+    episodes, spent = tiny.measured(hybrids.policy(), Chatter, TASKS[:2], 4)
+    assert {len(episode.turns) for episode in episodes} == {3}
+    assert spent["tokens/prefill"] == tiny.distinct_given(episodes)
+    assert_exact(hybrids.policy(), episodes)
+
+
+def test_a_fork_begins_from_a_copy_of_its_parents_state():
+    episodes, spent = tiny.measured(hybrids.policy(), Chatter, TASKS[:1], 2, Forks(tree=2, depth=2))
+    assert len(episodes) == 8 and spent["tokens/prefill"] == tiny.distinct_given(episodes)
+    assert_exact(hybrids.policy(), episodes)
+
+
+def test_a_rewritten_history_gets_a_state_of_its_own():
+    env = functools.partial(ToolEnv, tools=[tiny.echo], compact=keep_last(1, 1))
+    episode = tiny.scripted(env, *(f"<echo>{n}</echo>" for n in range(3)), using=hybrids.policy())
+    assert len(episode.segments) == 2
+    assert_exact(hybrids.policy(), [episode])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scarce", ["pages", "states"])
+def test_eviction_changes_no_token(monkeypatch, scarce):
+    roomy, forks = hybrids.policy(), Forks(tree=2)
+    expected, _ = tiny.measured(roomy, Chatter, TASKS[:3], 4, forks)
+    if scarce == "states":
+        monkeypatch.setattr(Layout, "states", (3, 2))
+    limits = {"cache_tokens": 512} if scarce == "pages" else {"timeout": 99.0}  # The second keeps its programs apart.
+    policy = tiny.resampling(roomy, roomy.body.model, roomy.sampler.chat, **limits)
+    episodes, spent = tiny.measured(policy, Chatter, TASKS[:3], 4, forks)
+    assert spent["tokens/evicted"] > 0 and tiny.tokens(episodes) == tiny.tokens(expected)
+    assert_exact(policy, episodes)
+
+
+@pytest.mark.slow
+def test_an_accelerators_programs_on_a_mesh_give_the_same_episodes(monkeypatch):
+    expected, _ = tiny.measured(hybrids.policy(), Chatter, TASKS, 4, Forks(tree=2))
+    monkeypatch.setenv(REHEARSAL, "gpu")
+    policy = hybrids.policy(model__dtype="float32", model__attention="xla", mesh__fsdp=4)
+    episodes, _ = tiny.measured(policy, Chatter, TASKS, 4, Forks(tree=2))
+    assert policy.sampler.layout.replicas == 2 and tiny.tokens(episodes) == tiny.tokens(expected)
+    assert_exact(policy, episodes)
