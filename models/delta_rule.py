@@ -40,8 +40,11 @@ def advance(
     """The outputs of a span's first `length` tokens, and the state after them. The others give 0 and change nothing."""
     tokens, (group, key_size, _) = len(qkv), state.matrix.shape
     history = jnp.concatenate([state.recent, qkv.astype(jnp.float32)])
-    mixed = jax.nn.silu(sum(history[tap : tap + tokens] * weights for tap, weights in enumerate(filters)))
-    q, k, v = jnp.split(mixed, [key_size, 2 * key_size], axis=1)
+
+    def convolved(channels: slice) -> Array:
+        return jax.nn.silu(sum(history[t : t + tokens, channels] * tap[channels] for t, tap in enumerate(filters)))
+
+    q, k, v = map(convolved, (slice(key_size), slice(key_size, 2 * key_size), slice(2 * key_size, None)))
 
     real = jnp.arange(tokens)[:, None] < length
     q = jnp.where(real, _unit(q) * key_size**-0.5, 0)
@@ -59,7 +62,7 @@ def delta_rule(
     log_decay, strength = (gate[:, None] for gate in gates)
     so_far, before = jnp.tri(len(q)), jnp.tri(len(q), k=-1)
     # What is left at token i of the old matrix, and of what token j wrote. Differences of running sums would cancel.
-    from_start = jnp.exp(_matmul(so_far, log_decay))
+    from_start = jnp.exp(jnp.sum(so_far * log_decay.T, axis=1, keepdims=True))
     between = so_far * jnp.exp(_matmul(so_far, log_decay * before))
 
     both = jnp.concatenate([q, k])
@@ -68,7 +71,7 @@ def delta_rule(
     overlap = strength * before * between * k_new
     u = _matmul(_inverse(overlap), strength * (v - from_start * k_old))
     out = from_start * q_old + _matmul(between * q_new, u)
-    return out, from_start[-1] * matrix + _matmul(k.T * between[-1], u)
+    return out, from_start[-1] * matrix + _matmul(k.T, between[-1, :, None] * u)
 
 
 def _unit(x: Array) -> Array:

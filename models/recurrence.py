@@ -13,9 +13,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from models.architecture import Recurrent
+from models.attention.kernel import NOWHERE
 from models.backend import Backend
 from models.delta_rule import Gates, State, advance
 from models.sharding import abstract, spec
+from models.stacks import put, take
 
 EMPTY = -1
 """The source of a span that begins a text."""
@@ -66,7 +68,8 @@ def row_recurrence(
     columns = start, jnp.sum(positions >= 0, axis=1), *states.T
     spans = Spans(*(column.reshape(replicas, -1) for column in columns))
     qkv, gates = jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[2:]), (qkv, gates))
-    run = _together if backend.batched and tokens == 1 else partial(_in_order, tokens)
+    size = max(tokens, 2)  # XLA would turn the matmul of one token into a far slower loop.
+    run = _together if backend.batched and tokens == 1 else partial(_in_order, size)
     out, pool = _sharded(mesh, run, spans, filters, qkv, gates, pool)
     return out.reshape(rows, tokens, *out.shape[2:]), pool
 
@@ -95,8 +98,7 @@ def _together(spans: Spans, filters: Array, text: tuple, pool: State) -> tuple[A
     states = jax.vmap(_read, in_axes=(None, 0))(pool, spans.source)
     text = jax.tree.map(lambda x: x[:, None], text)
     out, states = jax.vmap(_all_heads, in_axes=(0, None, 0, 0))(states, filters, text, spans.length)
-    target = jnp.where(spans.length > 0, spans.target, len(pool.matrix))
-    return out[:, 0], jax.tree.map(lambda whole, new: whole.at[target].set(new, mode="drop"), pool, states)
+    return out[:, 0], _scatter(pool, jnp.where(spans.length > 0, spans.target, NOWHERE), states)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -108,17 +110,17 @@ def _in_order(size: int, spans: Spans, filters: Array, text: tuple, pool: State)
 def _sweep(size: int, spans: Spans, filters: Array, text: tuple, pool: State, tape: State | None) -> tuple:
     """The outputs and the new pool. A `tape` is filled with the state from which each span began."""
     (qkv, gates), (spans, count) = text, _real_first(spans)
-    padded = _padded(text, size)
 
+    # A turn reads the next one's state. XLA would fuse a read of its own into the write, and so copy the whole pool.
     def step(n: Array, carry: tuple) -> tuple:
-        out, pool, tape = carry
-        state = _read(pool, spans.source[n])
-        new, after = _all_heads(state, filters, _window(padded, spans.start[n], size), spans.length[n])
-        return _add_window(out, new, spans.start[n]), _put(pool, spans.target[n], after), tape and _put(tape, n, state)
+        state, out, pool, tape = carry
+        tokens = _tokens(spans, n, size)
+        new, after = _all_heads(state, filters, _gather(text, tokens), spans.length[n])
+        pool = put(pool, spans.target[n], after)
+        return _read(pool, spans.source[n + 1]), _scatter(out, tokens, new), pool, tape and put(tape, n, state)
 
-    out = jnp.zeros((len(qkv) + size, *gates.strength.shape[1:], pool.matrix.shape[-1]), qkv.dtype)
-    out, pool, tape = jax.lax.fori_loop(0, count, step, (out, pool, tape))
-    return out[:-size], pool, tape
+    out = jnp.zeros((*gates.strength.shape, pool.matrix.shape[-1]), qkv.dtype)
+    return jax.lax.fori_loop(0, count, step, (_read(pool, spans.source[0]), out, pool, tape))[1:]
 
 
 def _forward(size: int, *inputs: Any) -> tuple[tuple[Array, State], tuple]:
@@ -130,22 +132,21 @@ def _backward(size: int, inputs: tuple, cotangents: tuple[Array, State]) -> tupl
     (spans, filters, text, pool), (d_out, d_pool) = inputs, cotangents
     tape = jax.tree.map(lambda whole: jnp.zeros((len(spans.start), *whole.shape[1:])), pool)
     *_, tape = _sweep(size, spans, filters, text, pool, tape)
-    (spans, count), (padded, d_out) = _real_first(spans), _padded((text, d_out), size)
+    spans, count = _real_first(spans)
 
     def step(done: Array, totals: tuple) -> tuple:
-        d_filters, d_text, d_pool = totals
+        d_after, d_filters, d_text, d_pool = totals
         n = count - 1 - done
-        start, length, source, target = (column[n] for column in spans)
-        _, pull = jax.vjp(partial(_all_heads, length=length), _read(tape, n), filters, _window(padded, start, size))
-        d_state, d_own, d_window = pull((_window(d_out, start, size), _read(d_pool, target)))
-        d_pool = _put(d_pool, target, jax.tree.map(jnp.zeros_like, d_state))  # The span replaced what was there.
-        place = jnp.where(source == EMPTY, len(d_pool.matrix), source)
+        tokens, source, target = _tokens(spans, n, size), spans.source[n], spans.target[n]
+        _, pull = jax.vjp(partial(_all_heads, length=spans.length[n]), take(tape, n), filters, _gather(text, tokens))
+        d_state, d_own, d_tokens = pull((_gather(d_out, tokens), d_after))
+        d_pool = put(d_pool, target, jax.tree.map(jnp.zeros_like, d_state))  # The span replaced what was there.
+        place = jnp.where(source == EMPTY, NOWHERE, source)
         d_pool = jax.tree.map(lambda total, more: total.at[place].add(more, mode="drop"), d_pool, d_state)
-        return d_filters + d_own, _add_window(d_text, d_window, start), d_pool
+        return take(d_pool, spans.target[n - 1]), d_filters + d_own, _scatter(d_text, tokens, d_tokens), d_pool
 
-    zeros = jax.tree.map(jnp.zeros_like, (filters, padded))
-    d_filters, d_text, d_pool = jax.lax.fori_loop(0, count, step, (*zeros, d_pool))
-    return None, d_filters, jax.tree.map(lambda x: x[:-size], d_text), d_pool
+    start = take(d_pool, spans.target[count - 1]), *jax.tree.map(jnp.zeros_like, (filters, text)), d_pool
+    return None, *jax.lax.fori_loop(0, count, step, start)[1:]
 
 
 _in_order.defvjp(_forward, _backward)
@@ -161,21 +162,15 @@ def _read(pool: State, place: Array) -> State:
     return jax.tree.map(lambda whole: jnp.where(place == EMPTY, 0, whole[place]), pool)
 
 
-def _put(pool: State, place: Array, state: State) -> State:
-    return jax.tree.map(lambda whole, one: jax.lax.dynamic_update_index_in_dim(whole, one, place, 0), pool, state)
+def _tokens(spans: Spans, n: Array, size: int) -> Int[Array, "size"]:
+    """The places of a span's tokens. Its spare ones are out of bounds, so they read 0 and write nothing."""
+    offsets = jnp.arange(size)
+    return jnp.where(offsets < spans.length[n], spans.start[n] + offsets, NOWHERE)
 
 
-def _padded(arrays: Any, size: int) -> Any:
-    """With room at the end, so that no window is moved to fit."""
-    return jax.tree.map(lambda x: jnp.pad(x, [(0, size)] + [(0, 0)] * (x.ndim - 1)), arrays)
+def _gather(arrays: Any, places: Array) -> Any:
+    return jax.tree.map(lambda whole: jnp.take(whole, places, axis=0, fill_value=0), arrays)
 
 
-def _window(arrays: Any, start: Array, size: int) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), arrays)
-
-
-def _add_window(totals: Any, windows: Any, start: Array) -> Any:
-    def add(total: Array, window: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(total, _window(total, start, len(window)) + window, start, 0)
-
-    return jax.tree.map(add, totals, windows)
+def _scatter(arrays: Any, places: Array, rows: Any) -> Any:
+    return jax.tree.map(lambda whole, new: whole.at[places].set(new, mode="drop"), arrays, rows)
