@@ -95,7 +95,7 @@ def gradient(network: Network, sequences: Sequence[Scored], loss: TokenLoss, giv
             count("tokens/padding", chunk.tokens.size - _real_tokens(chunk))
     grads |= layers.finish()
     losses, found, rerouted = jax.device_get((losses, found, rerouted))
-    share = sum(map(np.count_nonzero, rerouted)) / routed if routed else None
+    share = int(sum(map(np.count_nonzero, rerouted))) / routed if routed else None
     return Gradient(grads, sum(map(float, losses), 0.0), _in_order(sequences, entries, found), share)
 
 
