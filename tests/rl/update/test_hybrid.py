@@ -49,7 +49,7 @@ def test_a_tree_of_long_episodes_gives_the_gradient_of_one_at_a_time(monkeypatch
         found = passes.gradient(policy.network, sequences, cross_entropy, {"weight": weights[weights > 0]})
 
     model = policy.body.model.clone(mesh=tiny.policy().body.model.mesh)
-    params, base = jax.device_get((policy.params, policy.base))
+    params, base = jax.tree.map(jnp.asarray, jax.device_get((policy.params, policy.base)))
 
     @jax.jit
     @jax.grad

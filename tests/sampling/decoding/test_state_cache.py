@@ -66,7 +66,7 @@ def test_eviction_changes_no_token(monkeypatch, scarce):
     expected, _ = tiny.measured(roomy, Chatter, TASKS[:3], 4, forks)
     if scarce == "states":
         monkeypatch.setattr(Layout, "states", (3, 2))
-    limits = {"cache_tokens": 512} if scarce == "pages" else {"timeout": 99.0}  # The second keeps its programs apart.
+    limits = {"cache_tokens": 256} if scarce == "pages" else {"timeout": 99.0}  # The second keeps its programs apart.
     policy = tiny.resampling(roomy, roomy.body.model, roomy.sampler.chat, **limits)
     episodes, spent = tiny.measured(policy, Chatter, TASKS[:3], 4, forks)
     assert spent["tokens/evicted"] > 0 and tiny.tokens(episodes) == tiny.tokens(expected)
