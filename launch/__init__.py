@@ -1,1 +1,7 @@
 """Commands that start runs on several processes or on a pod, and the pre-flight compile."""
+
+import runpy
+from pathlib import Path
+
+_clashes = runpy.run_path(str(Path(__file__).parents[1] / "envs/runtime/clashes.py"))
+_clashes["refuse_clashes"]("envs", "models", "sampling", "rl", "experiments")

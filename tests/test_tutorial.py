@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,16 +12,7 @@ import time
 import pytest
 
 from tests.helpers import ROOT
-
-
-def installed_from_a_wheel(folder):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    shutil.copytree(ROOT, folder / "checkout", ignore=ignored)
-    pip = sys.executable, "-m", "pip", "--quiet"
-    subprocess.run([*pip, "wheel", "--no-deps", "./checkout"], cwd=folder, check=True)
-    (wheel,) = folder.glob("*.whl")
-    subprocess.run([*pip, "install", "--no-deps", "--target=site", wheel], cwd=folder, check=True)
-    return wheel.name, folder / "site"
+from tests.helpers.wheels import installed_from_a_wheel
 
 
 @pytest.mark.slow
@@ -44,6 +34,12 @@ def test_it_leads_to_a_served_policy_that_uses_the_tool_and_to_a_figure(tmp_path
 
     commands = map(shlex.split, re.findall(r"^\$ python (.*)", page, re.M))
     inspect, train, evaluate, export, serve, ask, compare, drill = commands
+    (folder / "models").mkdir()
+    (folder / "models/notes.py").touch()
+    (folder / "envs.py").touch()
+    refused = subprocess.run([sys.executable, *inspect], stderr=subprocess.PIPE, **options)
+    assert refused.returncode and f"{folder / 'envs.py'} hides" in refused.stderr and "`my_envs`" in refused.stderr
+    (folder / "envs.py").rename(folder / "my_envs.py")
     assert run(["-c", "import rl; print(rl.__file__)"]).startswith(str(site))
     assert "Nothing was found" in run(inspect)
     run(train)
