@@ -14,8 +14,10 @@ from tests.helpers import ROOT
 MANUAL = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 STUDIES = "experiments/studies/figures/README.md"
 PAGES = [*MANUAL, "CHANGELOG.md"]
-LONG = re.compile(r"\.(benchmark|wikipedia|studies)|launch\.(tpu|preflight)|--config=(?!smoke|lab|cues)|# ask\.py")
-"""Samples that need a cloud, a download or more than a few minutes. test_studies.py and test_tutorial.py run some."""
+LONG = re.compile(
+    r"\.(benchmark|wikipedia|studies)|launch\.(tpu|preflight)|--config=(?!smoke|lab|cues)|# (ask|opposites)\.py"
+)
+"""Samples that need a cloud, a download or more than a few minutes. Other slow tests run some."""
 
 
 def blocks(page, language):

@@ -111,14 +111,19 @@ def game_suite(
     split: str,
     unfinished: float,
 ) -> Suite:
-    """A task for each seed. The training, development and test seeds are three separate ranges."""
-    check_split(split)
+    """A game with a task for each seed."""
+    train, held = seeded_tasks(id, train_tasks, eval_tasks, split)
     if not isinstance(unfinished, int | float):
         raise ValueError(f"data.unfinished is {unfinished!r}; expected a number.")
-    train = _tasks(id, FIRST_SEED["train"], train_tasks, "train_tasks")
-    held = _tasks(id, FIRST_SEED[split], eval_tasks, "eval_tasks")
     env = partial(Replay, partial(GameEnv, start, unfinished))
     return Suite(train, held, env, demonstrate, "won")
+
+
+def seeded_tasks(id: str, train_tasks: int, eval_tasks: int, split: str) -> tuple[Sequence[Task], Sequence[Task]]:
+    """Training and held-out tasks. The training, development and test seeds are three separate ranges."""
+    check_split(split)
+    train = _tasks(id, FIRST_SEED["train"], train_tasks, "train_tasks")
+    return train, _tasks(id, FIRST_SEED[split], eval_tasks, "eval_tasks")
 
 
 def load_package(name: str) -> ModuleType:

@@ -13,5 +13,11 @@ def sample(env, count, replies=CALLS, **options):
     return play(tiny.policy(), [Request(env, TASK, sample=n, script=script, **options) for n in range(count)])
 
 
+def ended(replies):
+    """A script in which each reply ends its turn: by a closing tag, or else by the end token."""
+    chat = tiny.policy().sampler.chat
+    return [chat.encode(reply) + [chat.end_id] * (not reply.endswith(">")) for reply in replies]
+
+
 def results(episodes):
     return [call.result for episode in episodes for turn in episode.turns for call in turn.calls]

@@ -1,0 +1,172 @@
+"""OpenEnv's protocol: a session is a WebSocket, and a server takes only so many at once."""
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import threading
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from envs.runtime.deadline import uncounted
+from envs.runtime.extras import require
+
+CONNECT_SECONDS = 60.0
+CLOSE_SECONDS = 5.0
+LONGEST_PAUSE = 1.0
+"""Seconds between two requests to a server that is full."""
+LARGEST_MESSAGE = 100 * 2**20
+"""In bytes, as for OpenEnv's own client."""
+
+
+class Address(NamedTuple):
+    """A server's http(s) URL, and the key that it wants, if any."""
+
+    url: str
+    key: str | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+
+    @property
+    def is_local(self) -> bool:
+        return urllib.parse.urlsplit(self.url).hostname in ("127.0.0.1", "::1", "localhost")
+
+
+class Rejected(RuntimeError):
+    """The server's answer was an error. `details` has its `code`, its `message`, and whatever else it said."""
+
+    def __init__(self, details: dict[str, Any]) -> None:
+        super().__init__(f"The OpenEnv server answered {details.get('code')}: {details.get('message')}")
+        self.details = details
+
+
+def action_schema(address: Address) -> dict[str, Any]:
+    """The JSON schema of a server's actions."""
+    request = urllib.request.Request(f"{address.url}/schema")
+    for name, value in address.headers.items():
+        request.add_unredirected_header(name, value)
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if address.is_local else None))
+    try:
+        with opener.open(request, timeout=CONNECT_SECONDS) as response:
+            return json.load(response)["action"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"No OpenEnv server gives a /schema at data.url or from data.app: {error!r}.") from None
+
+
+class Session:
+    """One instance of the environment. Losing it raises `ConnectionError`."""
+
+    def __init__(self, address: Address, release: Callable[[], None]) -> None:
+        client = require("websockets.sync.client", "bridges")
+        self._lost = require("websockets.exceptions", "bridges").WebSocketException
+        self._held = contextlib.ExitStack()
+        self._held.callback(release)
+        try:
+            connection = client.connect(
+                f"ws{address.url.removeprefix('http')}/ws",
+                additional_headers=address.headers,
+                proxy=None if address.is_local else True,
+                open_timeout=CONNECT_SECONDS,
+                close_timeout=CLOSE_SECONDS,
+                ping_interval=None,  # A server cannot answer while a step blocks its loop.
+                max_size=LARGEST_MESSAGE,
+            )
+            self._socket = self._held.enter_context(connection)
+        except (OSError, self._lost) as error:
+            self._held.close()
+            raise ConnectionError(f"The OpenEnv server takes no session: {error!r}") from None
+
+    def ask(self, type: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
+        """The answer to a "reset", a "step" or a "state"."""
+        with contextlib.suppress(self._lost):  # A server that is full says so and hangs up, maybe before this.
+            self._socket.send(json.dumps({"type": type} if data is None else {"type": type, "data": data}))
+        try:
+            answer = json.loads(self._socket.recv())
+        except self._lost as error:
+            raise ConnectionError(f"The OpenEnv server hung up: {error}") from None
+        if answer["type"] == "error":
+            raise Rejected(answer["data"])
+        return answer["data"]
+
+    def close(self) -> None:
+        """The server hangs up once it has room for another session, so that is waited for."""
+        with self._held, contextlib.suppress(self._lost, TimeoutError):
+            self._socket.send(json.dumps({"type": "close"}))
+            self._socket.recv(CLOSE_SECONDS)
+
+
+@dataclass
+class _Server:
+    address: Callable[[], Address] = field(repr=False)
+    held: int = 0
+    limit: float = math.inf
+    """Its most sessions, which it tells only when it refuses one."""
+
+
+class Sessions:
+    """Shares some servers' sessions between episodes. Each server is a function that gives its present address."""
+
+    def __init__(self, servers: Sequence[Callable[[], Address]]) -> None:
+        self._servers = [_Server(address) for address in servers]
+        self._freed = threading.Condition()
+
+    def open(self, is_wanted: Callable[[], bool]) -> Session:
+        """A new session, if it is still wanted once one is free. A wait for our own episodes misses no deadline."""
+        pause = 0.02
+        while True:
+            server = self._reserve()
+            release = functools.partial(self._release, server)
+            try:
+                if not is_wanted():
+                    raise TimeoutError("The episode ended while it waited for a session.")
+                address = server.address()
+            except BaseException:
+                release()
+                raise
+            session = Session(address, release)
+            try:
+                session.ask("state")
+                return session
+            except Rejected as refusal:
+                if refusal.details.get("code") == "EXECUTION_ERROR":  # Some have no state before their first reset.
+                    return session
+                server.limit = refusal.details.get("max_sessions", server.limit)
+                session.close()
+                if refusal.details.get("code") != "CAPACITY_REACHED":
+                    raise
+            except BaseException:
+                session.close()
+                raise
+            if pause == LONGEST_PAUSE:
+                _warn_once("The OpenEnv server is full with the sessions of other clients, so episodes wait.")
+            time.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _reserve(self) -> _Server:
+        with uncounted(), self._freed:
+            while not (free := [server for server in self._servers if server.held < server.limit]):
+                _warn_once(
+                    f"OpenEnv's limit on episodes at once is {sum(server.limit for server in self._servers)}, so the "
+                    "others wait. To sample faster, raise the app's max_concurrent_envs, or data.servers."
+                )
+                self._freed.wait()
+            server = min(free, key=lambda server: server.held)
+            server.held += 1
+            return server
+
+    def _release(self, server: _Server) -> None:
+        with self._freed:
+            server.held -= 1
+            self._freed.notify_all()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)

@@ -1,0 +1,101 @@
+"""The script that another interpreter runs for a `Guest`. It answers lines of JSON on a socket, until that closes.
+
+None of our packages can be imported here, so their names are free for the user's code.
+"""
+
+import asyncio
+import importlib.machinery
+import importlib.util
+import json
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+PACKAGE = "turncredit_guests"
+"""The name that the program's folder has here."""
+LONGEST_LINE = 2**30
+
+
+def _run(descriptor: int) -> None:
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    with channel.makefile("rb") as lines:  # Nothing more is sent until this line is answered.
+        opening = json.loads(lines.readline())
+    sys.path[:1] = opening["path"]
+    os.environ["PYTHONPATH"] = os.pathsep.join(opening["path"])  # For the processes that it starts, such as tools.
+    try:
+        # No loop runs yet, since a user's module may start one of its own.
+        program = _module(Path(opening["file"])).load(**opening["arguments"])
+    except Exception as error:
+        channel.sendall(_line(0, error=_described(error)))
+        return
+    asyncio.run(_serve(program, channel))
+
+
+def _module(file: Path) -> Any:
+    spec = importlib.machinery.ModuleSpec(PACKAGE, None, is_package=True)
+    spec.submodule_search_locations = [str(file.parent)]
+    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{PACKAGE}.{file.stem}")
+
+
+async def _serve(program: Any, channel: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel, limit=LONGEST_LINE)
+    calls: dict[int, asyncio.Task] = {}
+
+    async def answer(id: int, method: str, arguments: dict[str, Any]) -> None:
+        try:
+            writer.write(_line(id, result=await getattr(program, method)(**arguments)))
+        except Exception as error:
+            writer.write(_line(id, error=_described(error)))
+        finally:
+            del calls[id]
+
+    try:
+        async with program.running() as description:
+            writer.write(_line(0, result=description))
+            async for line in reader:
+                message = json.loads(line)
+                if "method" in message:
+                    calls[message["id"]] = asyncio.create_task(answer(**message))
+                    await asyncio.sleep(0)  # It begins before the next message, which may be about it.
+                elif message["id"] in calls:
+                    calls[message["id"]].cancel()
+            for call in calls.values():
+                call.cancel()
+            await asyncio.gather(*calls.values(), return_exceptions=True)
+    except Exception as error:
+        writer.write(_line(0, error=_described(error)))
+
+
+def _line(id: int, **fields: Any) -> bytes:
+    return json.dumps({"id": id, **fields}).encode() + b"\n"
+
+
+def _described(error: BaseException) -> dict[str, Any]:
+    """An error's text, where it arose, and what `envs.faults` reads of it and of its causes."""
+    chain = [error]
+    for link in chain:
+        handled = None if link.__suppress_context__ else link.__context__
+        causes = link.__cause__ or handled, getattr(link, "reason", None), *getattr(link, "exceptions", ())
+        chain += [cause for cause in causes if isinstance(cause, BaseException) and cause not in chain]
+    frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
+    texts = [f"{type(link).__name__}: {link}".removesuffix(": ") for link in chain[:3]]
+    return {
+        "text": "; from ".join(texts) + f' (File "{frames[-1].filename}", line {frames[-1].lineno})',
+        "kinds": [kind.__name__ for link in chain for kind in type(link).__mro__],
+        "errnos": [link.errno for link in chain if isinstance(link, OSError)],
+        "statuses": [status for status in map(_status, chain) if isinstance(status, int)],
+    }
+
+
+def _status(error: BaseException) -> Any:
+    response = getattr(error, "response", None)
+    return getattr(error if response is None else response, "status_code", None) or getattr(error, "status", None)
+
+
+if __name__ == "__main__":
+    _run(int(sys.argv[1]))
