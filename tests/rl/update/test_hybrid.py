@@ -34,7 +34,7 @@ def tree_of_texts(random, layers):
         ("cpu", 2, {}),
         pytest.param("cpu", 3, MESH | {"model__remat": True}, marks=pytest.mark.slow),
         pytest.param("gpu", 4, MESH, marks=pytest.mark.slow),
-        pytest.param("gpu", 5, MESH | {"model__lora_rank": 2}, marks=pytest.mark.slow),
+        pytest.param("gpu", 3, MESH | {"model__lora_rank": 2}, marks=pytest.mark.slow),
     ],
     ids=["one device", "remat", "scanned", "scanned, lora and no period"],
 )
