@@ -9,7 +9,8 @@ EXTRAS = {
     "tfds": ["tensorflow-datasets>=4.9.9", "importlib-resources"],
     "parquet": ["pyarrow"],
     "judge": ["openai>=1.40"],
-    "agents": ["aiohttp>=3.11", "jsonschema>=4.18", "openai>=1.40"],
+    "agents": ["aiohttp>=3.11", "anthropic>=2.25", "jsonschema>=4.18", "openai>=3.76"],
+    "frameworks": ["langchain-openai>=1.8", "langgraph>=1.3", "openai-agents>=0.30"],
     "gem": ["gem-llm>=0.1.0"],
     "textarena": ["textarena>=0.7.4"],
     "textworld": ["textworld-express>=1.1"],
@@ -26,7 +27,7 @@ EXTRAS["bridges"] = [*EXTRAS["agents"], "psutil>=7", "websockets>=17"]
 # The quick tests compare logits with torch, and read the chat templates that trl ships.
 EXTRAS["test"] = [
     *(need for extra in sorted(EXTRAS.keys() - {"gcs", "wandb", "tpu", "cuda"}) for need in EXTRAS[extra]),
-    *("openai-agents", "pytest", "pytest-xdist", "hypothesis", "psutil", "pyyaml", "setuptools", "ruff", "mypy"),
+    *("pytest", "pytest-xdist", "hypothesis", "psutil", "pyyaml", "setuptools", "ruff", "mypy"),
 ]
 EXTRAS["test-slow"] = [*EXTRAS["test"], "playwright", "nbclient", "nbformat", "ipykernel", "transformers[serving]"]
 

@@ -1,4 +1,4 @@
-"""An environment around an agent that has its own loop, and calls an OpenAI-compatible server."""
+"""An environment around an agent that has its own loop, and calls a model as OpenAI's or Anthropic's clients do."""
 
 import functools
 import inspect
@@ -114,6 +114,8 @@ class AgentEnv(Env):
             return Step(end="context")
         if isinstance(self._failure, Unavailable):
             raise self._failure
+        if reply.cut and type(self._failure).__name__ == "ModelBehaviorError":
+            return Step()  # The Agents SDK raises at an incomplete response. That is a cut reply, and no fault.
         return Step(end="error" if self._failure else None)
 
     def score(self, end: End) -> Outcome:

@@ -1,4 +1,4 @@
-"""Serves a model, or a checkpoint of a run, at /v1/chat/completions on loopback, or chats with it here."""
+"""Serves a model or a checkpoint on loopback with the APIs of OpenAI and Anthropic, or chats with it here."""
 
 import argparse
 import asyncio

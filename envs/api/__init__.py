@@ -1,1 +1,1 @@
-"""OpenAI's chat completions API, as agents and other clients speak it to a policy."""
+"""The chat completions, Responses and Messages APIs, as agents and other clients speak them to a policy."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from random import Random
 from typing import Any
 
 import pydantic
@@ -12,8 +13,9 @@ from envs.parsing import json_problem
 from envs.protocol import SAMPLERS_VARIABLES, Message
 from envs.runtime.extras import require
 
+MAX_BODY = 4 * 2**20
+"""The most bytes in a request."""
 REFUSED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "add_generation_prompt": (True,),
     "modalities": (["text"],),
     **dict.fromkeys(("logprobs", "top_logprobs", "echo", "continue_final_message", "ignore_eos", "min_tokens"), (0,)),
@@ -22,7 +24,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
 }
 """Fields that would change what a request means and that cannot be obeyed, with the values at which they do not."""
-HINTS = {"n": " Send a request for each reply.", "functions": " It is the older form of `tools`."}
+HINTS = {"functions": " It is the older form of `tools`."}
 SAMPLING = {"temperature", "top_p", "top_k", "seed"}
 """Settings that a server obeys and that training overrides."""
 PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "logit_bias"}
@@ -34,13 +36,13 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code, self.param = status, code, param
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
-    """What a client asked for. Its `tools` and `messages` are as `read_tools` and `read_chat` give them.
+    """What a client asked for, in any API. Its `tools` and `messages` are as `read_tools` and `read_chat` give them.
 
     Attributes:
         forced_tools: The reply must call one of these, if there are any.
@@ -57,11 +59,13 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     stop: list[str] = []
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     state: str | None = Field(None, max_length=512, validation_alias=AliasPath("metadata", "state"))
+    n: int = Field(1, ge=1, le=128)
     stream: bool = False
     stream_usage: bool | None = Field(None, validation_alias=AliasPath("stream_options", "include_usage"))
     chat_template_kwargs: dict[str, Any] = {}
     enable_thinking: Any = None
     reasoning_effort: Any = None
+    thinking_budget: Any = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=0, le=2**30)
@@ -79,12 +83,22 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     @property
     def variables(self) -> dict[str, Any]:
         """What the chat template is told."""
-        return self.changed({"enable_thinking", "reasoning_effort"}) | self.chat_template_kwargs
+        return self.changed({"enable_thinking", "reasoning_effort", "thinking_budget"}) | self.chat_template_kwargs
+
+    def choices(self) -> list["ChatRequest"]:
+        """A request for each of the `n` replies. Those after the first have seeds of their own, made from its seed."""
+        seeds = Random(str(self.seed))
+        further = [None if self.seed is None else seeds.getrandbits(63) for _ in range(self.n - 1)]
+        return [self.model_copy(update={"n": 1, "seed": seed}) for seed in (self.seed, *further)]
 
     @field_validator("tools", mode="before")
     @classmethod
     def _read_tools(cls, tools: Any) -> Any:
-        return read_tools(tools, "`tools`")
+        read = read_tools(tools, "`tools`")
+        for function in (tool["function"] for tool in read):
+            if function.get("strict") is False:  # One API's clients spell this default out, and the others' do not.
+                del function["strict"]
+        return read
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -113,7 +127,7 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
                 validator = require("jsonschema", "agents").Draft7Validator
                 if json_problem(schema) or not validator(validator.META_SCHEMA).is_valid(schema):
-                    raise ValueError("The schema of response_format is not a valid JSON schema.")
+                    raise ValueError("The schema of `response_format` is not a valid JSON schema.")
                 return schema
             case {"type": "json_object"}:
                 return {"type": "object"}
@@ -124,7 +138,7 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     def _one_or_several(cls, stop: Any) -> Any:
         return [text for text in (stop if isinstance(stop, list) else [stop]) if text != ""]
 
-    @field_validator("max_tokens", "top_k", "seed", mode="before")
+    @field_validator("max_tokens", "top_k", "seed", "n", mode="before")
     @classmethod
     def _whole(cls, number: Any, field: ValidationInfo) -> Any:
         if field.field_name == "top_k" and number == -1:  # vLLM's word for no limit.
@@ -141,21 +155,21 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
         return variables
 
 
-def read_request(data: bytes) -> ChatRequest:
-    """The request that some bytes hold."""
+def read_json(data: bytes) -> dict[str, Any]:
+    """The object that the bytes of a request hold."""
     try:
         body = json.loads(data)
         # NaN and lone surrogates parse, but no log or tokenizer takes them.
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
-        return read_body(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-
-
-def read_body(body: Any) -> ChatRequest:
-    """The request that some JSON data holds. A field that is null counts as absent."""
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    return body
+
+
+def read_body(body: Mapping[str, Any]) -> ChatRequest:
+    """The request that some JSON data holds. A field that is null counts as absent."""
     body = {name: value for name, value in body.items() if value is not None}
     for name, harmless in REFUSED.items():
         if name in body and body[name] not in harmless:

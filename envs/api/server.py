@@ -1,31 +1,36 @@
-"""An HTTP server on loopback for chat completions. It runs on a thread of its own, and each endpoint has a path."""
+"""An HTTP server on loopback for the three APIs. It runs on a thread of its own, and each endpoint has a path."""
 
 import asyncio
 import contextlib
-import json
 import secrets
 import threading
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from envs.api.requests import ApiError, ChatRequest, read_request
+from envs.api.chat_completions import ChatCompletions
+from envs.api.messages.api import Messages
+from envs.api.requests import MAX_BODY, ApiError, ChatRequest, read_json
+from envs.api.responses.api import Responses
+from envs.api.responses.store import Store
 from envs.api.turns import Completion
+from envs.api.wire import Api
 from envs.runtime.extras import require
 
-MAX_BODY = 4 * 2**20
-"""The most bytes in a request."""
+ACTIONS = "/chat/completions", "/responses", "/messages"
 HEARTBEAT = 2.0
 """Seconds between the blank lines that keep an agent's client from timing out while training makes it wait."""
 
 Complete = Callable[[ChatRequest, bool], Awaitable[Completion]]
-"""Answers a request, which its client may have marked as a retry. It is cancelled if the client hangs up."""
+"""Gives one reply to a request, which its client may have marked as a retry. It is cancelled if the client hangs up."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What an OpenAI client needs. A request may name any model, but only `model` tells these weights apart."""
+    """What a client of OpenAI or of Anthropic needs. Both take `base_url` as it is.
+
+    A request may name any model, but only `model` tells these weights apart.
+    """
 
     base_url: str
     api_key: str = field(repr=False)
@@ -38,6 +43,7 @@ class _Route:
     complete: Complete
     refused: Callable[[ApiError], None]
     private: bool
+    responses: Store = field(default_factory=Store)
 
 
 class Server:
@@ -79,87 +85,85 @@ class Server:
     async def _handle(self, http: Any) -> Any:
         prefix, version, action = http.path.partition("/v1")
         route = self._routes.get(prefix + version)
+        action = action.removeprefix("/v1")  # Anthropic's client adds its own to the base URL.
+        api = _api(action, route, _keys(http))
         try:
             if route is None:
                 raise ApiError(404, "There is no such endpoint, or its episode is over.", "not_found")
-            return await self._answer(http, route, action)
+            return await self._answer(http, route, action, api)
         except self._web.HTTPRequestEntityTooLarge:
             error = ApiError(413, f"The request is larger than the limit of {MAX_BODY} bytes.", "request_too_large")
+        except RecursionError:
+            error = ApiError(400, "The body is nested too deeply.")
         except ApiError as refusal:
-            error = refusal
+            error = api.in_own_words(refusal)
         if route is not None:
             route.refused(error)
-        return self._web.json_response(error.body, status=error.status)
+        return self._web.json_response(api.error(error), status=error.status)
 
-    async def _answer(self, http: Any, route: _Route, action: str) -> Any:
-        given = http.headers.get("Authorization", "").encode(errors="replace")
-        if route.private and not secrets.compare_digest(given, f"Bearer {route.endpoint.api_key}".encode()):
+    async def _answer(self, http: Any, route: _Route, action: str, api: Api) -> Any:
+        if route.private and not any(_is_same(key, route.endpoint.api_key) for key in _keys(http)):
             raise ApiError(401, "This is not the API key of this endpoint's episode.", "invalid_api_key")
         if (http.method, action) == ("GET", "/models"):
             model = {"id": route.endpoint.model, "object": "model", "created": 0, "owned_by": "turncredit"}
             return self._web.json_response({"object": "list", "data": [model]})
-        if (http.method, action) != ("POST", "/chat/completions"):
-            raise ApiError(404, "Only POST /chat/completions is served. Set your client to use it.", "unknown_url")
+        if http.method != "POST" or action not in ACTIONS:
+            raise ApiError(404, f"Only GET /models and POST {', '.join(ACTIONS)} are served.", "unknown_url")
         if (http.content_length or 0) > MAX_BODY:
             raise self._web.HTTPRequestEntityTooLarge(MAX_BODY, http.content_length)
 
-        request = read_request(await http.read())
+        request = api.read(read_json(await http.read()))
+        if route.private and request.n > 1:
+            raise ApiError(
+                400, f"n={request.n} is not supported in an episode. Send a request for each reply.", param="n"
+            )
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
-        answer = asyncio.ensure_future(route.complete(request, is_retry))
+        answer = asyncio.ensure_future(_complete_choices(route.complete, request, is_retry))
         self.waiting += 1
         try:
-            return await self._respond(http, route, request.stream, answer)
+            return await self._respond(http, api, request.stream, answer, HEARTBEAT if route.private else None)
         finally:
             self.waiting -= 1
             answer.cancel()
 
-    async def _respond(self, http: Any, route: _Route, stream: bool, answer: asyncio.Future) -> Any:
+    async def _respond(self, http: Any, api: Api, stream: bool, answer: asyncio.Future, beat: float | None) -> Any:
         """Both JSON and a stream may begin with blank lines. After the first of them, an error can only be the body."""
         kind = "text/event-stream" if stream else "application/json"
-        beat = HEARTBEAT if route.private else None
         await asyncio.wait([answer], timeout=beat)
         if answer.done():
-            return self._web.Response(text=_body(answer.result(), route.endpoint.model, stream), content_type=kind)
+            return self._web.Response(text=api.text(answer.result(), stream), content_type=kind)
         response = self._web.StreamResponse(headers={"Content-Type": kind})
         with contextlib.suppress(ConnectionError):  # The client has left.
             await response.prepare(http)
             while not answer.done():
                 await response.write(b"\n")
                 await asyncio.wait([answer], timeout=beat)
-            body = _body(answer.exception() or answer.result(), route.endpoint.model, stream)
-            await response.write_eof(body.encode())
+            error = answer.exception()
+            await response.write_eof(
+                api.text(error if isinstance(error, ApiError) else answer.result(), stream).encode()
+            )
         return response
 
 
-def _body(answer: Any, model: str, stream: bool) -> str:
-    """The text of a completion, or of an `ApiError`."""
-    if isinstance(answer, ApiError):
-        parts: list[dict[str, Any]] = [answer.body]
-    else:
-        envelope = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        envelope["object"] = "chat.completion.chunk" if stream else "chat.completion"
-        parts = [envelope | part for part in (_chunks(answer) if stream else [_whole(answer)])]
-    if not stream:
-        return json.dumps(parts[0])
-    return "".join(f"data: {data}\n\n" for data in (*map(json.dumps, parts), "[DONE]"))
+def _api(action: str, route: _Route | None, keys: tuple[str, str]) -> Api:
+    """The API of a path. It also words the errors of the paths below it, and of endpoints that have closed."""
+    model = route.endpoint.model if route else ""
+    if action.startswith("/messages"):
+        return Messages(model)
+    if route and action == "/responses":
+        return Responses(model, route.responses, repr(keys))
+    return ChatCompletions(model)
 
 
-def _whole(completion: Completion) -> dict[str, Any]:
-    choice = {"index": 0, "message": completion.message(), "logprobs": None, "finish_reason": completion.finish_reason}
-    return {"choices": [choice], "usage": _usage(completion)}
+def _keys(http: Any) -> tuple[str, str]:
+    """What a request has in the two headers in which clients send a key."""
+    scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+    return token if scheme == "Bearer" else "", http.headers.get("x-api-key", "")
 
 
-def _chunks(completion: Completion) -> Iterator[dict[str, Any]]:
-    """A finished reply as a stream: its text, each call, the reason that it ended, and the usage if asked for."""
-    message = completion.message()
-    calls = [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.pop("tool_calls", ()))]
-    for delta in (message, *calls, {}):
-        reason = None if delta else completion.finish_reason
-        yield {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}]}
-    if completion.request.stream_usage:
-        yield {"choices": [], "usage": _usage(completion)}
+def _is_same(given: str, key: str) -> bool:
+    return secrets.compare_digest(given.encode(errors="replace"), key.encode())
 
 
-def _usage(completion: Completion) -> dict[str, int]:
-    read, written = completion.reply.context, completion.reply.tokens
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+async def _complete_choices(complete: Complete, request: ChatRequest, retry: bool) -> list[Completion]:
+    return await asyncio.gather(*(complete(choice, retry) for choice in request.choices()))

@@ -40,6 +40,11 @@ class Completion:
     def finish_reason(self) -> str:
         return "length" if self.reply.cut else "tool_calls" if self.calls else "stop"
 
+    @property
+    def stop(self) -> str | None:
+        """The request's stop string that ended the reply, if one did."""
+        return _first_stop(self.request, split_reasoning(self.reply.text)[1])
+
     def message(self) -> dict[str, Any]:
         """The assistant's message."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
@@ -100,7 +105,8 @@ def to_prompt(
 def to_completion(request: ChatRequest, format: Format | None, reply: Reply) -> Completion:
     """A call that is malformed, or of a tool that was not offered, stays in the text, so that no client trips on it."""
     _, text = split_reasoning(reply.text)
-    text = text[: min((text.index(stop) for stop in request.stop if stop in text), default=len(text))]
+    if stop := _first_stop(request, text):
+        text = text.partition(stop)[0]
     has_tools = bool(request.tools) if format is None else uses_tools(request.messages, request.tools)
     if not has_tools:
         return Completion(request, reply, text)
@@ -118,6 +124,10 @@ def to_completion(request: ChatRequest, format: Format | None, reply: Reply) -> 
     before, tagged, _ = text.partition("<tool_call>")
     remark = before.strip() if tagged and isinstance(reader, Qwen) else ""
     return Completion(request, reply, (remark or None) if sound else text, sound, failed)
+
+
+def _first_stop(request: ChatRequest, text: str) -> str | None:
+    return min((stop for stop in request.stop if stop in text), key=text.index, default=None)
 
 
 def _demand_in_words(request: ChatRequest) -> str | None:

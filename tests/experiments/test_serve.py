@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import anthropic
 import openai
 import pytest
 
@@ -35,6 +36,29 @@ def test_requests_obey_their_own_settings_in_one_batch():
     texts = [answer.content for answer in answers]
     assert [texts.index(text) for text in texts] == [0, 0, 2, 2, 4, 5, 6]
     assert refusal.body["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_of_n_choices_is_a_draw_of_its_own_and_a_seed_repeats_them(stream):
+    async def complete(request, retry):
+        return serve.complete_all(tiny.policy(), None, [request])[0]
+
+    completions = openai.OpenAI(base_url=Server().open(complete, "any").base_url, api_key="any").chat.completions
+
+    def texts(**options):
+        options |= {"model": "any", "messages": HELLO, "max_tokens": 8}
+        if stream:
+            with completions.stream(**options, stream_options={"include_usage": True}) as chunks:
+                reply = chunks.until_done().current_completion_snapshot
+        else:
+            reply = completions.create(**options)
+        assert [choice.index for choice in reply.choices] == list(range(options["n"]))
+        assert reply.usage.completion_tokens == 8 * options["n"]
+        return [choice.message.content for choice in reply.choices]
+
+    seeded = texts(n=3, seed=1)
+    assert seeded == texts(n=3, seed=1) and seeded[:1] == texts(n=1, seed=1)
+    assert len({*seeded, *texts(n=3, seed=2)}) == 6
 
 
 def test_a_terminal_chat_keeps_its_history_until_an_empty_line(monkeypatch, capsys):
@@ -137,7 +161,15 @@ def test_a_served_run_scores_as_it_does_in_the_trainer(tmp_path):
             ask = partial(openai.OpenAI(base_url=url, api_key="any").chat.completions.create, model="any")
             with ThreadPoolExecutor(16) as pool:
                 replies = pool.map(lambda _: ask(messages=HELLO, temperature=0).choices[0].message.content, range(16))
-                assert len(set(replies)) == 1
+                assert len(greedy := set(replies)) == 1
+            assert [choice.message.content for choice in ask(messages=HELLO, temperature=0, n=3).choices] == [
+                *greedy
+            ] * 3
+            responses = openai.OpenAI(base_url=url, api_key="any").responses
+            assert {responses.create(model="any", input="Hello", temperature=0).output_text} == greedy
+            messages = anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key="any").messages
+            reply = messages.create(model="any", messages=HELLO, max_tokens=999, extra_body={"temperature": 0})
+            assert {reply.content[0].text} == greedy
             with pytest.raises(openai.BadRequestError, match="logprobs"):
                 ask(messages=HELLO, logprobs=True)
         finally:

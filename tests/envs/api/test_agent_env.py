@@ -8,8 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,40 +16,18 @@ import pytest
 
 from envs import AgentEnv, Suite, Terse
 from envs.api import inbox
-from envs.api.requests import ApiError, read_body
-from envs.api.server import MAX_BODY
+from envs.api.requests import MAX_BODY, ApiError, read_body
 from envs.api.turns import to_prompt
-from envs.rewards import evidence_found, exact_match
+from envs.rewards import evidence_found
 from experiments import runs
 from rl.policy import play
 from sampling import Source
 from sampling.playing.rollout import demonstrate
 from sampling.settings import Request, Sampling
 from tests.helpers import tiny
-from tests.helpers.agents import CALL, ECHO, HELLO, TEXT, asking, calling
+from tests.helpers.agents import CALL, ECHO, HELLO, TEXT, asking, calling, post, roomy, scripted
 from tests.helpers.chats import LLAMA_CALL, QWEN_CALL, chat
 from tests.helpers.servers import serving
-
-
-def post(endpoint, body, key=None, path="/chat/completions"):
-    """The status and the JSON of a bare request."""
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    headers = {"Authorization": f"Bearer {key or endpoint.api_key}"}
-    try:
-        with urllib.request.urlopen(urllib.request.Request(endpoint.base_url + path, data, headers)) as response:
-            return response.status, json.load(response)
-    except urllib.error.HTTPError as error:
-        return error.code, json.load(error)
-
-
-def roomy(**limits):
-    return tiny.limited(**{"max_turns": 4, "max_turn_tokens": 100, "max_context": 768, **limits})
-
-
-def scripted(agent, *turns, using=None, **options):
-    """The episode in which the policy ends each of these replies with its end token."""
-    env = partial(AgentEnv, agent=agent, outcome_rewards={"right": exact_match}, **options)
-    return tiny.scripted(env, *(f"{turn}<|end|>" for turn in turns), using=using or roomy())
 
 
 @pytest.mark.parametrize(
@@ -243,7 +219,7 @@ def test_bad_requests_are_refused_in_openais_form_and_cost_no_turn():
             with pytest.raises(openai.AuthenticationError, match="not the API key of this"):
                 openai.OpenAI(base_url=endpoint.base_url, api_key=endpoints["qa:1"].api_key).models.list()
             seen["other key"] = post(endpoint, good, endpoints["qa:1"].api_key)
-            seen["responses"] = post(endpoint, good, path="/responses")
+            seen["embeddings"] = post(endpoint, good, path="/embeddings")
             seen["not JSON"] = post(endpoint, b"{")
             deep = {"function": {"name": "echo", "arguments": '{"a":' * 5000 + "1" + "}" * 5000}}
             seen["deep"] = post(endpoint, {"messages": [*HELLO, {"role": "assistant", "tool_calls": [deep]}]})
@@ -257,7 +233,7 @@ def test_bad_requests_are_refused_in_openais_form_and_cost_no_turn():
 
     episodes = roomy().sample(partial(AgentEnv, agent=agent), tiny.TASKS[:2], seed=0)
     assert [(episode.error, len(episode.turns)) for episode in episodes] == [(None, 1)] * 2
-    expected = dict.fromkeys(seen, 400) | {"other key": 401, "responses": 404}
+    expected = dict.fromkeys(seen, 400) | {"other key": 401, "embeddings": 404}
     assert {name: status for name, (status, _) in seen.items()} == expected
     assert all(body["error"].keys() == {"message", "type", "param", "code"} for _, body in seen.values())
     assert seen["stop"][1]["error"]["param"] == "stop" and post(endpoints["qa:0"], good)[0] == 404

@@ -15,6 +15,8 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
         ("max_tokens", True),
         ("max_completion_tokens", 0),
         ("top_k", -2),
+        ("n", 0),
+        ("n", 129),
         ("stop", [1]),
         ("stream", "yes"),
         ("tool_choice", {"function": {"name": "absent"}}),

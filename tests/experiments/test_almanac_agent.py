@@ -1,0 +1,67 @@
+"""The shipped agents, each with its library's own default client."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from envs.suites.almanac import almanac
+from experiments.configs.almanac_agent import AGENTS, almanac_with_agent
+from rl.run.workdir import load_metrics
+from sampling.chat.tokens import Chat
+from sampling.playing.rollout import demonstrate
+from sampling.settings import Request, Sampling, Template
+from tests.helpers import ROOT
+from tests.helpers.chats import chat
+
+LIMITS = Sampling(max_turns=2, max_turn_tokens=60, max_result_tokens=400, max_context=2000)
+UNTRACED = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+native = functools.cache(almanac)
+
+
+@pytest.fixture(autouse=True)
+def no_tracing(monkeypatch):
+    for name, value in UNTRACED.items():
+        monkeypatch.setenv(name, value)
+
+
+def played(suite, replies):
+    unguided = Chat(chat("smollm2").tokenizer, (), Template(guide=False))
+    episode = demonstrate(Request(suite.env, suite.train[0]), replies, unguided, LIMITS)
+    tokens = [segment.tokens.tolist() for segment in episode.segments]
+    return episode.end, episode.error, episode.rewards, [turn.rewards for turn in episode.turns], tokens
+
+
+@pytest.mark.parametrize("library", AGENTS)
+def test_an_agents_episodes_are_the_native_ones(library):
+    task, suite = native().train[0], almanac_with_agent(library=library)
+    search = f"<search>{task.question}</search>"
+    for replies in ([search, f"<answer>{task.answers[0]}</answer>"], [search, search], [search, "x" * 99]):
+        assert played(suite, replies) == played(native(), replies)
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    @functools.cache
+    def train(*flags):
+        """The score at the end of a run, and its largest gap between the sampler and the trainer."""
+        workdir = tmp_path_factory.mktemp("run")
+        command = [sys.executable, "-m", "experiments.train", *flags, "--config.eval.sampled_tasks=0"]
+        env = {**os.environ, **UNTRACED, "JAX_NUM_CPU_DEVICES": "1"}
+        subprocess.run([*command, f"--workdir={workdir}"], cwd=ROOT, env=env, check=True)
+        rows = load_metrics(workdir)
+        scores = [row["eval/exact_match"] for row in rows if "eval/exact_match" in row]
+        return scores[0], scores[-1], max(row.get("logp_gap", 0) for row in rows)
+
+    return train
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["agents_sdk", "anthropic", "langgraph"])
+def test_an_agent_trains_as_the_native_environment_does(library, train):
+    before, after, gap = train("--config=almanac_agent", f"--config.data.library={library}")
+    *_, native_gap = train("--config=almanac")
+    print(f"{library}: exact match {before:.3f} to {after:.3f}, logp_gap {gap:.2e}, native {native_gap:.2e}")
+    assert before < 0.2 and after >= 0.85 and 0 < gap < 2 * native_gap
