@@ -38,8 +38,10 @@ class Record:
         opening = f"{place}." if place else ""
         fields = {name: value for name, value in given.items() if value is not None}
         for name, value in fields.items():
-            if name not in self.taken and value not in self.neutral.get(name, ()):
-                raise unsupported(f"{opening}{name:.80}", value)
+            if name in self.neutral and value not in self.neutral[name]:
+                raise unsupported(opening + name, value)
+            if name not in self.neutral and name not in self.taken:
+                raise unknown(opening + name)
         try:
             _adapter(self.model).validate_python({**fields, **self.unchecked}, strict=True)
         except pydantic.ValidationError as error:
@@ -79,6 +81,11 @@ def invalid(place: str, value: Any, reason: str) -> ApiError:
 
 def unsupported(place: str, value: Any, hint: str = "") -> ApiError:
     return ApiError(400, f"{place}={value!r:.40} is not supported.{hint}", param=place)
+
+
+def unknown(place: str) -> ApiError:
+    """The field's value is not repeated, since it could be anything, such as a key."""
+    return ApiError(400, f"{place:.120} is not supported.", param=f"{place:.120}")
 
 
 def _text_of_part(part: Any, place: str) -> str:

@@ -29,6 +29,8 @@ SAMPLING = {"temperature", "top_p", "top_k", "seed"}
 """Settings that a server obeys and that training overrides."""
 PENALTIES = {"frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "logit_bias"}
 """Changes to the distribution that the sampler does not have. A server refuses them, and training overrides them."""
+VARIABLES = {"enable_thinking", "reasoning_effort", "thinking_budget", "verbosity"}
+"""Wishes that only a model can meet, so they go to its chat template."""
 
 
 class ApiError(Exception):
@@ -66,6 +68,7 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     enable_thinking: Any = None
     reasoning_effort: Any = None
     thinking_budget: Any = None
+    verbosity: Any = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=0, le=2**30)
@@ -83,7 +86,7 @@ class ChatRequest(pydantic.BaseModel, frozen=True, strict=True):
     @property
     def variables(self) -> dict[str, Any]:
         """What the chat template is told."""
-        return self.changed({"enable_thinking", "reasoning_effort", "thinking_budget"}) | self.chat_template_kwargs
+        return self.changed(VARIABLES) | self.chat_template_kwargs
 
     def choices(self) -> list["ChatRequest"]:
         """A request for each of the `n` replies. Those after the first have seeds of their own, made from its seed."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envs.api.chat_completions import ChatCompletions
+from envs.api.fields import unsupported
 from envs.api.messages.api import Messages
 from envs.api.requests import MAX_BODY, ApiError, ChatRequest, read_json
 from envs.api.responses.api import Responses
@@ -114,9 +115,7 @@ class Server:
 
         request = api.read(read_json(await http.read()))
         if route.private and request.n > 1:
-            raise ApiError(
-                400, f"n={request.n} is not supported in an episode. Send a request for each reply.", param="n"
-            )
+            raise unsupported("n", request.n, " In an episode, send a request for each reply.")
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
         answer = asyncio.ensure_future(_complete_choices(route.complete, request, is_retry))
         self.waiting += 1
@@ -139,9 +138,8 @@ class Server:
                 await response.write(b"\n")
                 await asyncio.wait([answer], timeout=beat)
             error = answer.exception()
-            await response.write_eof(
-                api.text(error if isinstance(error, ApiError) else answer.result(), stream).encode()
-            )
+            text = api.text(error if isinstance(error, ApiError) else answer.result(), stream)
+            await response.write_eof(text.encode())
         return response
 
 

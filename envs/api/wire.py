@@ -45,7 +45,7 @@ class Api(abc.ABC):
 
     def in_own_words(self, error: ApiError) -> ApiError:
         """The error, with its field named as this API names it."""
-        if error.param not in self.NAMES:
+        if error.param is None or error.param not in self.NAMES:
             return error
         name = self.NAMES[error.param]
         message = re.sub(rf"\b{error.param}(?=[`=])", name, str(error), count=1)

@@ -42,26 +42,30 @@ def test_an_agents_episodes_are_the_native_ones(library):
         assert played(suite, replies) == played(native(), replies)
 
 
-@pytest.fixture(scope="module")
-def train(tmp_path_factory):
-    @functools.cache
-    def train(*flags):
-        """The score at the end of a run, and its largest gap between the sampler and the trainer."""
-        workdir = tmp_path_factory.mktemp("run")
-        command = [sys.executable, "-m", "experiments.train", *flags, "--config.eval.sampled_tasks=0"]
-        env = {**os.environ, **UNTRACED, "JAX_NUM_CPU_DEVICES": "1"}
-        subprocess.run([*command, f"--workdir={workdir}"], cwd=ROOT, env=env, check=True)
-        rows = load_metrics(workdir)
-        scores = [row["eval/exact_match"] for row in rows if "eval/exact_match" in row]
-        return scores[0], scores[-1], max(row.get("logp_gap", 0) for row in rows)
+def train(workdir, config, keys):
+    flags = [f"--config.{key}={value}" for key, value in {"eval.sampled_tasks": 0, **keys}.items()]
+    command = [sys.executable, "-m", "experiments.train", f"--config={config}", f"--workdir={workdir}", *flags]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "JAX_NUM_CPU_DEVICES": "1"}, check=True)
 
-    return train
+
+def logged(workdir, name):
+    return [row[name] for row in load_metrics(workdir) if name in row]
+
+
+@pytest.fixture(scope="module")
+def native_run(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("native")
+    train(workdir, "almanac", {})
+    return workdir
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["agents_sdk", "anthropic", "langgraph"])
-def test_an_agent_trains_as_the_native_environment_does(library, train):
-    before, after, gap = train("--config=almanac_agent", f"--config.data.library={library}")
-    *_, native_gap = train("--config=almanac")
+def test_an_agent_trains_as_the_native_environment_does(library, native_run, tmp_path):
+    """It starts from the native run's warm-up, since its own examples would have the same tokens."""
+    warmed_up = {"model.init": native_run, "model.init_step": 0, "warmup.steps": 0}
+    train(tmp_path, "almanac_agent", {"data.library": library, "steps": 20, "eval.tasks": 128, **warmed_up})
+    before, after = logged(tmp_path, "eval/exact_match")
+    gap, native_gap = (max(logged(workdir, "logp_gap")) for workdir in (tmp_path, native_run))
     print(f"{library}: exact match {before:.3f} to {after:.3f}, logp_gap {gap:.2e}, native {native_gap:.2e}")
     assert before < 0.2 and after >= 0.85 and 0 < gap < 2 * native_gap

@@ -38,8 +38,8 @@ class Messages(Api):
     def events(self, completions: Sequence[Completion]) -> Iterator[Json]:
         message = self.whole(completions)
         ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        begun = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
-        yield {"type": "message_start", "message": begun}
+        unwritten: Json = {"content": [], "usage": message["usage"] | {"output_tokens": 0}, **dict.fromkeys(ending)}
+        yield {"type": "message_start", "message": message | unwritten}
         for index, block in enumerate(message["content"]):
             empty, deltas = _in_pieces(block)
             yield {"type": "content_block_start", "index": index, "content_block": block | empty}
@@ -49,7 +49,10 @@ class Messages(Api):
         yield {"type": "message_stop"}
 
     def error(self, error: ApiError) -> Json:
-        return {"type": "error", "error": {"type": ERRORS.get(error.status, "api_error"), "message": str(error)}}
+        cause: Json = {"type": ERRORS.get(error.status, "api_error"), "message": str(error)}
+        if error.param == "thread":  # With this, the client's tool runner goes on to send whole conversations.
+            cause["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": cause}
 
 
 def _blocks(completion: Completion) -> Iterator[Json]:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from envs.api.fields import SHARED, Record, entries, invalid, one_of, text_of, unsupported
+from envs.api.fields import SHARED, Record, entries, invalid, one_of, text_of, unknown
 from envs.api.requests import ApiError
 from envs.api.wire import Json
 
@@ -64,9 +64,7 @@ def to_chat_body(body: Json) -> Json:
     if not messages:
         raise invalid("messages", messages, "Expected at least one message.")
     if messages[-1]["role"] == "assistant":
-        raise ApiError(
-            400, "The last message is the assistant's, and continuing one is not supported.", param="messages"
-        )
+        raise ApiError(400, "Continuing an assistant's message is not supported.", param="messages")
     output = OUTPUT.read(request.get("output_config", {}), "output_config")
     translated = {
         "messages": [{"role": "system", "content": system}, *messages] if system else messages,
@@ -85,7 +83,7 @@ def _messages(given: Any, place: str) -> Iterator[Json]:
         case {"role": "system" | "user" | "assistant" as role, "content": content, **further}:
             for name, value in further.items():
                 if value is not None:
-                    raise unsupported(f"{place}.{name:.80}", value)
+                    raise unknown(f"{place}.{name}")
         case _:
             raise invalid(place, given, "Expected `content`, and the `role` user, assistant or system.")
     listed = [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -27,7 +27,7 @@ REASONING = Record(
     {"effort", "summary", "generate_summary"},
     {"context": ("auto",), "mode": ("standard",)},
 )
-TEXT = Record(f"{TYPES}.ResponseTextConfigParam", {"format"}, {"verbosity": ("medium",)}, {"format": {"type": "text"}})
+TEXT = Record(f"{TYPES}.ResponseTextConfigParam", {"format", "verbosity"}, unchecked={"format": {"type": "text"}})
 TOOLS = {
     "function": Record(
         f"{TYPES}.FunctionToolParam",
@@ -47,7 +47,9 @@ ITEMS = {
         unchecked={"id": "", "summary": []},
     ),
     "function_call": Record(
-        f"{TYPES}.ResponseFunctionToolCallParam", {*ANY_ITEM, "call_id", "name", "arguments"}, DIRECT
+        f"{TYPES}.ResponseFunctionToolCallParam",
+        {*ANY_ITEM, "call_id", "name", "arguments", "parsed_arguments"},  # The client's `parse` adds the last.
+        DIRECT,
     ),
     "function_call_output": Record(
         f"{TYPES}.response_input_param.FunctionCallOutput",
@@ -77,13 +79,15 @@ def to_chat_body(request: Json, messages: list[Message]) -> Json:
         raise unsupported("include", "message.output_text.logprobs")
     if request.get("prompt_cache_options", {}).get("prewarm"):
         raise unsupported("prompt_cache_options.prewarm", True)
+    text = TEXT.read(request.get("text", {}), "text")
     system = [{"role": "system", "content": request["instructions"]}] if request.get("instructions") else []
     return {name: request.get(name) for name in (*SHARED, "tool_choice", "parallel_tool_calls")} | {
         "messages": [*system, *messages],
         "tools": [one_of(TOOLS, tool, place) for tool, place in entries(request.get("tools", []), "tools")],
         "max_tokens": request.get("max_output_tokens"),
         "reasoning_effort": REASONING.read(request.get("reasoning", {}), "reasoning").get("effort"),
-        "response_format": TEXT.read(request.get("text", {}), "text").get("format"),
+        "response_format": text.get("format"),
+        "verbosity": text.get("verbosity"),
     }
 
 

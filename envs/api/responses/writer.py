@@ -36,13 +36,14 @@ def outcome(completion: Completion) -> Json:
 
 def events_of(response: Json) -> Iterator[Json]:
     """The events that build a finished response, without their numbers."""
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield {"type": "response.created", "response": begun}
     yield {"type": "response.in_progress", "response": begun}
     for index, item in enumerate(response["output"]):
         is_call = item["type"] == "function_call"
-        empty = item | {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
-        yield {"type": "response.output_item.added", "output_index": index, "item": empty}
+        empty: Json = {"arguments": ""} if is_call else {"content": []}
+        opened = item | empty | {"status": "in_progress"}
+        yield {"type": "response.output_item.added", "output_index": index, "item": opened}
         for event in _call_events(item) if is_call else _text_events(item):
             yield event | {"output_index": index, "item_id": item["id"]}
         yield {"type": "response.output_item.done", "output_index": index, "item": item}

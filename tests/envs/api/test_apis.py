@@ -1,6 +1,7 @@
 """The three APIs mean the same, through their makers' own clients."""
 
 import json
+import sys
 import threading
 import time
 from functools import partial
@@ -184,6 +185,26 @@ def test_thinking_goes_to_the_chat_template(thinking, variables):
     assert Messages("any").read(GOOD["/messages"] | {"thinking": thinking}).variables == variables
 
 
+def test_verbosity_goes_to_the_chat_template():
+    body = GOOD["/responses"] | {"text": {"verbosity": "low"}}
+    assert Responses("any", Store(), "key").read(body).variables == {"verbosity": "low"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_works_with_its_defaults(stream):
+    def echo(text: str) -> str:
+        """Says it back."""
+        return text
+
+    def agent(task, endpoint):
+        run = client(anthropic.Anthropic, endpoint).beta.messages.tool_runner
+        runner = run(model="any", max_tokens=99, messages=HELLO, tools=[anthropic.beta_tool(echo)], stream=stream)
+        return runner.until_done().content[0].text
+
+    episode = scripted(agent, CALL, "Lima")
+    assert (episode.rewards, episode.turns[0].calls[0].result, len(episode.segments)) == ({"right": 1}, "Lima", 1)
+
+
 @pytest.mark.parametrize(
     ("text", "cut", "status", "ending"),
     [
@@ -232,7 +253,7 @@ REFUSED = [
     ("/responses", "tool_choice", {"tools": [FLAT], "tool_choice": {"type": "allowed_tools", "tools": []}}),
     ("/responses", "max_output_tokens", {"max_output_tokens": 0}),
     ("/responses", "text.format", {"text": {"format": {"type": "grammar"}}}),
-    ("/responses", "text.verbosity", {"text": {"verbosity": "low"}}),
+    ("/responses", "text.verbosity", {"text": {"verbosity": "loud"}}),
     ("/responses", "reasoning.effort", {"reasoning": {"effort": "some"}}),
     ("/responses", "include", {"include": ["message.output_text.logprobs"]}),
     *(("/responses", name, {name: "a"}) for name in ("conversation", "prompt", "store", "unheard_of")),
@@ -312,6 +333,15 @@ def test_any_value_in_any_place_is_read_or_refused(path, leaf):
         except ApiError as refusal:
             refusals.append(refusal.status)
     assert set(refusals) == {400}
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_a_value_that_is_nested_about_as_deeply_as_python_reads_is_refused(path):
+    endpoint, _ = replying("Lima")
+    body = json.dumps(GOOD[path] | {"tool_choice": {"type": "DEEP"}})
+    depths = range(sys.getrecursionlimit() - 40, sys.getrecursionlimit())
+    bodies = (body.replace('"DEEP"', "[" * depth + "]" * depth).encode() for depth in depths)
+    assert {post(endpoint, body, path=path)[0] for body in bodies} == {400}
 
 
 def test_keys_and_sizes_are_checked_in_each_apis_own_words():
