@@ -12,7 +12,7 @@ from envs.api.wire import Api, Json, new_id
 ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "stop": "end_turn"}
 SIGNATURE = "unsigned"
-"""Clients drop thinking that has no signature. None is ever checked here."""
+"""The API demands a signature on thinking. None is ever checked here."""
 
 
 class Messages(Api):

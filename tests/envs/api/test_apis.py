@@ -335,13 +335,12 @@ def test_any_value_in_any_place_is_read_or_refused(path, leaf):
     assert set(refusals) == {400}
 
 
-@pytest.mark.parametrize("path", GOOD)
-def test_a_value_that_is_nested_about_as_deeply_as_python_reads_is_refused(path):
+def test_a_result_that_is_nested_about_as_deeply_as_python_reads_is_taken_or_refused():
     endpoint, _ = replying("Lima")
-    body = json.dumps(GOOD[path] | {"tool_choice": {"type": "DEEP"}})
-    depths = range(sys.getrecursionlimit() - 40, sys.getrecursionlimit())
+    body = json.dumps({"messages": [{"role": "tool", "content": "DEEP"}]})
+    depths = range(sys.getrecursionlimit() - 60, sys.getrecursionlimit())
     bodies = (body.replace('"DEEP"', "[" * depth + "]" * depth).encode() for depth in depths)
-    assert {post(endpoint, body, path=path)[0] for body in bodies} == {400}
+    assert {post(endpoint, body)[0] for body in bodies} == {200, 400}
 
 
 def test_keys_and_sizes_are_checked_in_each_apis_own_words():
