@@ -40,8 +40,11 @@ def test_requests_obey_their_own_settings_in_one_batch():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_of_n_choices_is_a_draw_of_its_own_and_a_seed_repeats_them(stream):
+    sampled = []
+
     async def complete(request, retry):
-        return serve.complete_all(tiny.policy(), None, [request])[0]
+        sampled.extend(serve.complete_all(tiny.policy(), None, [request]))
+        return sampled[-1]
 
     completions = openai.OpenAI(base_url=Server().open(complete, "any").base_url, api_key="any").chat.completions
 
@@ -53,7 +56,7 @@ def test_each_of_n_choices_is_a_draw_of_its_own_and_a_seed_repeats_them(stream):
         else:
             reply = completions.create(**options)
         assert [choice.index for choice in reply.choices] == list(range(options["n"]))
-        assert reply.usage.completion_tokens == 8 * options["n"]
+        assert reply.usage.completion_tokens == sum(one.reply.tokens for one in sampled[-options["n"] :])
         return [choice.message.content for choice in reply.choices]
 
     seeded = texts(n=3, seed=1)
