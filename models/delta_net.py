@@ -55,7 +55,7 @@ class DeltaNet(nn.Module):
         filters = filters.reshape(r.key_heads, r.channels, r.taps).swapaxes(1, 2).astype(jnp.float32)
 
         h, memory = self.attend(filters, by_head("in_proj_qkv", r.channels), gates, memory)
-        h = Norm(a.norm_epsilon, name="norm")(self.keep("recalled", h))
+        h = Norm(a.norm_epsilon, name="norm")(h)
         h *= nn.silu(by_head("in_proj_z", r.group * r.value_size)).reshape(h.shape)
         out = Linear(a.width, ("width", "heads"), name="out_proj")(h.reshape(*x.shape[:2], -1))
         return self.keep("out_proj", out), memory

@@ -1,4 +1,4 @@
-"""The gated delta rule of one key head, over a span of C tokens at once. All of it is in float32.
+"""The gated delta rule, over a span of C tokens at once. All of it is in float32.
 
 Token by token, the rule is `S ← a S`, then `S ← S + k uᵀ` with `u = b (v - Sᵀk)`, and the output is `Sᵀq`. Each `u`
 depends linearly on the earlier ones, so one triangular system gives a whole span's, and the rest is matmuls.
@@ -24,35 +24,39 @@ class Gates(NamedTuple):
 
 
 class State(NamedTuple):
-    """All that a head remembers of a text: the convolution's last inputs, and the rule's `S` for each value head."""
+    """All that a layer remembers of a text: the convolution's last inputs, and the rule's `S` for each value head."""
 
-    recent: Float[Array, "... taps-1 channels"]
-    matrix: Float[Array, "... group key_size value_size"]
+    recent: Float[Array, "... H taps-1 channels"]
+    matrix: Float[Array, "... value_heads key_size value_size"]
 
 
 def advance(
     state: State,
-    filters: Float[Array, "taps channels"],
-    qkv: Float[Array, "C channels"],
-    gates: Gates,
+    filters: Float[Array, "H taps channels"],
+    text: tuple[Float[Array, "C H channels"], Gates],
     length: Int[Array, ""],
-) -> tuple[Float[Array, "C group value_size"], State]:
-    """The outputs of a span's first `length` tokens, and the state after them. The others give 0 and change nothing."""
-    tokens, (group, key_size, _) = len(qkv), state.matrix.shape
-    history = jnp.concatenate([state.recent, qkv.astype(jnp.float32)])
+) -> tuple[Float[Array, "C H group value_size"], State]:
+    """The outputs of a span's first `length` tokens, and the state after them. The others change nothing.
 
-    def convolved(channels: slice) -> Array:
-        return jax.nn.silu(sum(history[t : t + tokens, channels] * tap[channels] for t, tap in enumerate(filters)))
+    H counts key heads, and `text` has each token's query, key and values before the convolution.
+    """
+    (qkv, gates), (value_heads, key_size, _) = text, state.matrix.shape
+    tokens, key_heads, group = gates.strength.shape
+    history = jnp.concatenate([state.recent, qkv.swapaxes(0, 1).astype(jnp.float32)], axis=1)
+
+    def convolved(part: slice) -> Float[Array, "H C size"]:
+        taps = range(filters.shape[1])
+        return jax.nn.silu(sum(history[:, tap : tap + tokens, part] * filters[:, tap, None, part] for tap in taps))
 
     q, k, v = map(convolved, (slice(key_size), slice(key_size, 2 * key_size), slice(2 * key_size, None)))
+    q, k = (jnp.repeat(x, group, axis=0) for x in (_unit(q) * key_size**-0.5, _unit(k)))
+    v = v.reshape(key_heads, tokens, group, -1).swapaxes(1, 2).reshape(value_heads, tokens, -1)
+    real = jnp.arange(tokens) < length
+    gates = Gates(*(jnp.where(real, gate.reshape(tokens, value_heads).T, 0) for gate in gates))
 
-    real = jnp.arange(tokens)[:, None] < length
-    q = jnp.where(real, _unit(q) * key_size**-0.5, 0)
-    gates = Gates(*(jnp.where(real, gate, 0) for gate in gates))
-    each_value_head = jax.vmap(delta_rule, in_axes=(0, None, None, 1, 1), out_axes=(1, 0))
-    out, matrix = each_value_head(state.matrix, q, _unit(k), v.reshape(tokens, group, -1), gates)
-    recent = jax.lax.dynamic_slice_in_dim(history, length, len(state.recent))
-    return out.astype(qkv.dtype), State(recent, matrix)
+    out, matrix = jax.vmap(delta_rule, out_axes=(1, 0))(state.matrix, q, k, v, gates)
+    recent = jax.lax.dynamic_slice_in_dim(history, length, state.recent.shape[1], axis=1)
+    return out.reshape(tokens, key_heads, group, -1).astype(qkv.dtype), State(recent, matrix)
 
 
 def delta_rule(

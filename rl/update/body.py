@@ -58,7 +58,7 @@ class Body:
         """The shapes of one layer's keys and values, or of its states, which are always in float32."""
         architecture, packer = self.model.architecture, self.packer
         if kind == STATE and architecture.recurrent:
-            return abstract_states(self.model.mesh, architecture.recurrent, packer.rows, packer.states)
+            return abstract_states(self.model.mesh, architecture.recurrent, packer.states)
         size = self.model.backend.stored_size(architecture.head_size)
         shape = packer.rows, architecture.kv_heads, packer.memory // packer.block, packer.block, size
         return (abstract(self.model.mesh, shape, dtype, "rows", "heads"),) * 2
@@ -80,7 +80,7 @@ class Body:
         weights = model.of_each_kind(abstract_params(model, model.dtype))[kind]
         inputs = weights, self.site(size), self.hidden(size), self.rerouted(size), self.memory(kind, model.dtype)
         *_, saved = jax.eval_shape(partial(ops.layer, model, kind), *inputs)
-        by_head = self.lying(part(saved, "attention"), "rows", "heads")
+        by_head = self.lying(part(saved, "attention", "tape"), "rows", "heads")
         return self.lying(saved, "rows", None, "mlp") | by_head
 
     def site(self, size: int) -> ops.Site:

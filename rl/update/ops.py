@@ -106,7 +106,7 @@ def _layer(model: Transformer, kind: str, keep: Keep, site: Site, weights: Param
     attend: Attend
     if kind == STATE:
         assert chunk.spans
-        attend = partial(tree_recurrence, model.mesh, model.backend, chunk.spans)
+        attend = partial(tree_recurrence, model.mesh, model.backend, chunk.spans, keep)
     else:
         attend = partial(tree_attention, model.mesh, model.backend, chunk.tree, keep, window=view.window)
     routing = Routing(real_tokens(chunk.tree, chunk.size), site.routes)

@@ -92,7 +92,7 @@ def _run(model: Transformer, weights: Params, pool: Pool, pieces: Pieces) -> tup
         x, pool, routes = carry
         rotation, oldest = model.of_layer(views, index)
         if kind == STATE:
-            first = place * (pool[kind].matrix.shape[1] // a.counts[kind])
+            first = place * (len(pool[kind].matrix) // shards(model.mesh, "rows") // a.counts[kind])
             states = jnp.where(pieces.states < 0, pieces.states, pieces.states + first)
             attend = partial(row_recurrence, model.mesh, model.backend, states, position)
         else:

@@ -126,7 +126,7 @@ class Layout:
         shape = self.replicas, a.kv_heads, pages, backend.page, backend.stored_size(a.head_size)
         pool: engine.Pool = {ATTENTION: (abstract(mesh, shape, self.cache_dtype, "rows", "heads"),) * 2}
         if a.recurrent:
-            pool[STATE] = abstract_states(mesh, a.recurrent, self.replicas, a.counts[STATE] * sum(self.states))
+            pool[STATE] = abstract_states(mesh, a.recurrent, a.counts[STATE] * sum(self.states))
         return pool
 
     def weights(self) -> Params:
