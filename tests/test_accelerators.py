@@ -11,6 +11,7 @@ import sys
 
 import jax
 import pytest
+import transformers
 
 from experiments.benchmark.shapes import QWEN_1_5B
 from experiments.config import load_config, to_settings
@@ -26,6 +27,9 @@ PLATFORMS = {"cuda": "gpu", "tpu": "tpu"}
 QWEN_7B = QWEN_1_5B | {"hidden_size": 3584, "intermediate_size": 18_944, "vocab_size": 152_064}
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
 MODELS = {"7B": QWEN_7B, "Gemma 3 4B": tiny.GEMMA3_4B, "Qwen3-30B-A3B": tiny.QWEN3_30B}
+MODELS["Qwen3.5 MoE"] = transformers.Qwen3_5MoeTextConfig(max_position_embeddings=2**18).to_dict() | {
+    "layer_types": None
+}
 ATTENDING = {"update": "layers", "prefill": "prefill", "decode": "decode"}
 
 
@@ -65,7 +69,7 @@ def custom_calls(programs):
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(
     ("config", "model"),
-    [("long_7b", "7B"), slow("triviaqa_7b", "7B"), slow("long_7b", "Gemma 3 4B"), slow("long_7b", "Qwen3-30B-A3B")],
+    [("long_7b", "7B"), slow("triviaqa_7b", "7B"), *(slow("long_7b", model) for model in list(MODELS)[1:])],
 )
 def test_the_xla_path_calls_no_kernel(platform, config, model):
     programs = lowered(platform, config, model)
@@ -110,10 +114,10 @@ def test_a_kernel_lowers_in_the_programs_of_its_jobs(platform, kernel, call):
     assert fused and fused == {name for name in programs if name.startswith(tuple(ATTENDING[job] for job in jobs))}
 
 
-@pytest.mark.parametrize("model", ["7B", slow("Gemma 3 4B"), slow("Qwen3-30B-A3B")])
+@pytest.mark.parametrize("model", ["7B", *map(slow, list(MODELS)[1:])])
 def test_no_program_but_the_optimisers_grows_with_the_layers(model):
     keys = ("packing.micro_batch", "2048"), ("sampling.cache_tokens", "65536")
-    few, many = (lowered("cuda", "long_7b", model, keys=keys, num_hidden_layers=layers) for layers in (6, 30))
+    few, many = (lowered("cuda", "long_7b", model, keys=keys, num_hidden_layers=layers) for layers in (8, 32))
     assert {name for name in few if few[name].count("\n") != many[name].count("\n")} == {"empty state", "norm", "step"}
 
 

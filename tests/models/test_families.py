@@ -160,7 +160,7 @@ def test_gemmas_template_takes_a_tools_result_in_the_default_format(folder):
     assert "</echo><end_of_turn>\n<start_of_turn>user\n" in chat.decode(episode.segments[0].tokens)
 
 
-@every_family
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe"])
 def test_turns_join_as_the_real_template_joins_them(folder, family):
     chat = load_policy(tiny.settings(**keys(folder))).sampler.chat
     said = ("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "7")

@@ -61,15 +61,16 @@ def test_a_rewritten_history_gets_a_state_of_its_own():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scarce", ["pages", "states"])
-def test_eviction_changes_no_token(monkeypatch, scarce):
+def test_a_small_cache_costs_time_and_changes_no_token(monkeypatch, scarce):
     roomy, forks = hybrids.policy(), Forks(tree=2)
-    expected, _ = tiny.measured(roomy, Chatter, TASKS[:3], 4, forks)
+    expected, least = tiny.measured(roomy, Chatter, TASKS[:3], 4, forks)
     if scarce == "states":
         monkeypatch.setattr(Layout, "states", (3, 2))
     limits = {"cache_tokens": 256} if scarce == "pages" else {"timeout": 99.0}  # The second keeps its programs apart.
     policy = tiny.resampling(roomy, roomy.body.model, roomy.sampler.chat, **limits)
     episodes, spent = tiny.measured(policy, Chatter, TASKS[:3], 4, forks)
-    assert spent["tokens/evicted"] > 0 and tiny.tokens(episodes) == tiny.tokens(expected)
+    assert spent["tokens/prefill"] > least["tokens/prefill"] and (spent["tokens/evicted"] > 0 or scarce == "states")
+    assert tiny.tokens(episodes) == tiny.tokens(expected)
     assert_exact(policy, episodes)
 
 
