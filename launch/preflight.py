@@ -26,14 +26,13 @@ from models.attention.kernel import Unsuited
 from models.backend import JOBS
 from models.chips import CHIPS, GIB, Chip
 from models.families import read_architecture
-from rl.defaults import within_positions
+from rl.defaults import make_layout, within_positions
 from rl.kernels import candidates
 from rl.policy import make_body, open_model
 from rl.reward_model.scorer import FOLDER, entries, scorer_body
 from rl.run.workdir import locate
 from rl.settings import SCRATCH, Model, RewardModel, Settings
 from rl.update.body import Body
-from sampling.decoding.layout import Layout
 
 ATTENDING = {"update": "layer", "prefill": "prefill", "decode": "decode"}
 """How the names begin of the programs that hold each job's attention."""
@@ -56,7 +55,7 @@ def check(settings: Settings, config: dict[str, Any], devices: Sequence, chip: C
     """
     started, started_cpu = time.perf_counter(), time.process_time()
     body = make_body(settings, config, read_architecture(config).vocabulary, devices)
-    layout = Layout(body.model, settings.sampling)
+    layout = make_layout(settings, body.model)
     scorers = [scorer_body(settings, entry, _scorer_config(entry), devices) for entry in entries(settings).values()]
     phases = plan(settings, body, layout, scorers)
     peaks, programs, reason = measure(phases, chip.memory_gib * GIB)
@@ -111,7 +110,7 @@ def _attending(
     if kernel == "cudnn":
         raise Unsuited("it needs a real GPU")
     model = body.model.clone(backend=body.model.backend.using(**dict.fromkeys(jobs, kernel)))
-    phases = plan(settings, dataclasses.replace(body, model=model), Layout(model, settings.sampling), scorers)
+    phases = plan(settings, dataclasses.replace(body, model=model), make_layout(settings, model), scorers)
     prefixes = tuple(ATTENDING[job] for job in jobs)
     changed = {}
     for name, phase in phases.items():

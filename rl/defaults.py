@@ -13,6 +13,7 @@ from models.sharding import shards
 from models.transformer import Transformer, abstract_params
 from rl.settings import AUTO, Settings
 from rl.update.packing import Packer
+from sampling.decoding.layout import Layout
 from sampling.settings import Sampling
 
 ACTIVATION_SHARE = 0.2
@@ -35,6 +36,11 @@ def within_positions(settings: Settings, config: dict) -> Settings:
         return settings
     context = min(Sampling.max_context, read_architecture(config).max_positions)
     return dataclasses.replace(settings, sampling=dataclasses.replace(settings.sampling, max_context=context))
+
+
+def make_layout(settings: Settings, model: Transformer) -> Layout:
+    """How a model samples under the `sampling.*` keys."""
+    return Layout(model, settings.sampling, seats=len(settings.seats_played_by("policy", "own", "frozen")) or 1)
 
 
 def make_packer(settings: Settings, model: Transformer) -> Packer:

@@ -18,7 +18,7 @@ from models.huggingface import ModelFiles, load_params, open_files, scratch_file
 from models.sharding import make_mesh, shardings
 from models.stopwatch import count, measuring
 from models.transformer import Params, Transformer
-from rl.defaults import compute_type, make_packer, within_positions
+from rl.defaults import compute_type, make_layout, make_packer, within_positions
 from rl.kernels import checked_body, checked_layout
 from rl.run import hosts
 from rl.settings import SCRATCH, Model, Settings
@@ -30,7 +30,6 @@ from rl.update.heads import TokenHead
 from rl.update.network import Network
 from sampling.chat.tokens import Chat
 from sampling.decoding.distribution import Distribution
-from sampling.decoding.layout import Layout
 from sampling.episode import Episode
 from sampling.sampler import Sampler
 from sampling.settings import Forks, Request, Seats
@@ -144,7 +143,7 @@ def checked_parts(settings: Settings, files: ModelFiles) -> tuple[Sampler, Body]
     body = make_body(settings, files.config, len(files.tokenizer))
     if len(files.tokenizer) > body.model.architecture.vocabulary:
         raise ValueError(f"model.name: the tokenizer's {len(files.tokenizer)} ids outnumber the model's vocab_size.")
-    chat, layout = Chat(files.tokenizer, files.end_ids, settings.template), Layout(body.model, settings.sampling)
+    chat, layout = Chat(files.tokenizer, files.end_ids, settings.template), make_layout(settings, body.model)
     sampler = Sampler(checked_layout(layout, settings.model.attention), chat)
     return sampler, checked_body(body, settings.model.attention, settings.sampling.max_context)
 

@@ -32,10 +32,14 @@ STATE_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Layout:
-    """All that decides the sampler's programs. `trainer` is the model on the trainer's mesh."""
+    """All that decides the sampler's programs. `trainer` is the model on the trainer's mesh.
+
+    In a game, so many `seats` of each play may hold a recurrent state.
+    """
 
     trainer: Transformer
     settings: Sampling
+    seats: int = 1
 
     def __post_init__(self) -> None:
         if self.settings.max_context > self.trainer.architecture.max_positions:
@@ -89,7 +93,7 @@ class Layout:
             return 0, 0
         affordable = int(STATE_SHARE * CACHE_SHARE * device_memory(self.model.mesh) / self._state_bytes)
         copies = max(min(self.slots // 2, affordable // 4), 2)
-        return max(min(self.rows, affordable - copies), 1), copies
+        return max(min(self.rows * self.seats, affordable - copies), 1), copies
 
     @property
     def _state_bytes(self) -> int:

@@ -5,6 +5,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Replica:
 
     Attributes:
         parked: When each began to wait, longest ago first.
-        leases: The pages of each admitted episode that has any.
+        leases: The pages of each episode that has any. In a game, a seat keeps its own while others move.
         batch: Those that are in the cache, with room to decode.
     """
 
@@ -210,7 +211,7 @@ class Replica:
         for rollout, length, routes in zip(self.batch, out.count, out.routes, strict=False):
             lease = self.leases[rollout]
             log.write(lease.table, lease.length, routes[:length])
-            rollout.add_routes(log.read(lease.table, rollout.routed, lease.length + length))
+            rollout.add_routes(partial(log.read, lease.table, end=lease.length + length), self.version)
 
     def _make_room(self, rollout: Rollout, length: int) -> bool:
         """Reserves pages and a state, evicting if need be. A batch's first always succeeds, so sampling never fails."""
@@ -226,9 +227,13 @@ class Replica:
         return True
 
     def _victims(self, rollout: Rollout) -> Iterator[Rollout]:
-        """Who gives up pages for an episode, in order. One that is not in the cache yet displaces only the slow."""
+        """Who gives up pages for an episode, in order, beginning with seats whose turn it is not.
+
+        One that is not in the cache yet displaces only those and the slow.
+        """
         urgent = rollout in self._resident or not self.batch
-        candidates = [other for other, since in self.parked.items() if urgent or time.monotonic() - since > SLOW]
+        candidates = [other for other in self.leases if other not in self.parked and other not in self.ready]
+        candidates += [other for other, since in self.parked.items() if urgent or time.monotonic() - since > SLOW]
         if urgent:
             candidates += sorted(self.ready, key=lambda other: len(other.turns))[::-1]
         for other in candidates:

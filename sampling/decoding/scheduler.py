@@ -105,9 +105,10 @@ class Scheduler:
     def _resume(self, replica: Replica, rollout: Rollout, others: list[Rollout]) -> None:
         """`others` are its forks, or other seats of its game. They go first, while their prefix is in the cache."""
         del replica.parked[rollout]
-        self.finished += [one.episode for one in (rollout, *others) if one.episode]
+        for one in (rollout, *others):
+            if one.episode:
+                self.finished.append(one.episode)
+                replica.release(one)
         replica.waiting.extendleft(other for other in others if other.moves)
         if rollout.moves:
             replica.ready[rollout] = None
-        else:
-            replica.release(rollout)

@@ -61,9 +61,10 @@ class Rollout:
         self._last_state: str | None = None
         self._tools_shown: Schemas = ()
         self._versions = array("i")
+        self._routes_version: int | None = None
         self.branch: tuple[tuple[int, int], ...] = ()
         self.probe = self._interrupted = False
-        self.sampled = self.routed = self.clipped = self._digested = 0
+        self.sampled = self._routed = self.clipped = self._digested = 0
         self.episode: Episode | None = None
         self._begin_turn("")
 
@@ -114,10 +115,16 @@ class Rollout:
                 self._reply += closing
         return self.room() <= 0
 
-    def add_routes(self, routes: np.ndarray) -> None:
-        """Records the experts of the context's tokens that follow the `routed` ones."""
+    def add_routes(self, read_from: Callable[[int], np.ndarray], version: int | None) -> None:
+        """Records the experts of the context's tokens from the first that lacks them.
+
+        New weights compute the whole context again, and the next token is sampled by their routes, so those count.
+        """
+        if version != self._routes_version:
+            self.segments[-1]["routes"], self._routed, self._routes_version = [], 0, version
+        routes = read_from(self._routed)
         self.segments[-1]["routes"].append(routes)
-        self.routed += len(routes)
+        self._routed += len(routes)
 
     def write(self, reply: str) -> None:
         """Takes a whole turn with no model, and has the environment answer it."""
@@ -332,7 +339,7 @@ class Rollout:
 
     def _new_segment(self, tokens: Sequence[int]) -> None:
         self.segments.append({"tokens": [], "routes": [], **{name: array(kind) for name, kind in COLUMNS.items()}})
-        self._digest, self._digested, self.routed = hashlib.blake2b(digest_size=8), 0, 0
+        self._digest, self._digested, self._routed = hashlib.blake2b(digest_size=8), 0, 0
         self._add(tokens, Source.PROMPT, len(self.turns) - 1)
 
     def _add(self, tokens: Sequence[int], source: Source, turn: int, *measured: Iterable[float]) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 from models.backend import REHEARSAL
 from models.stopwatch import measuring
+from rl.policy import load_policy
 from rl.update import passes
 from rl.update.losses import cross_entropy
 from rl.update.packing import Scored
@@ -82,3 +83,16 @@ def test_the_update_replays_an_episodes_routes_and_counts_those_that_it_would_no
 
     metrics = updated(policy, [Episode.from_json(episode.to_json())])
     assert "rerouted" not in metrics and metrics["logp_gap"] < 1e-5
+
+
+@pytest.mark.slow
+def test_an_episode_that_outlives_its_weights_replays_the_routes_of_the_newest():
+    settings = tiny.settings(**hybrids.SMALL_CHUNKS, sampling__staleness=2, steps=20)
+    trainer, state = tiny.started(settings, load_policy(settings, hybrids.files(**hybrids.EXPERTS)))
+    rows = []
+    for _ in range(6):
+        state, metrics, _ = trainer.step(state)
+        rows.append(metrics)
+    trainer.close()
+    assert any({"logp_gap", "lag/logp_gap"} <= row.keys() for row in rows)
+    assert max(row.get("logp_gap", 0) for row in rows) < 1e-5

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from envs import ToolEnv
+from envs import Cue, Game, Prompt, ToolEnv
 from envs.tool_env import keep_last
 from models.backend import REHEARSAL
+from models.stopwatch import measuring
 from sampling import Source
 from sampling.decoding.layout import Layout
 from sampling.settings import Forks
@@ -81,4 +82,31 @@ def test_an_accelerators_programs_on_a_mesh_give_the_same_episodes(monkeypatch):
     policy = hybrids.policy(model__dtype="float32", model__attention="xla", mesh__fsdp=4)
     episodes, _ = tiny.measured(policy, Chatter, TASKS, 4, Forks(tree=2))
     assert policy.sampler.layout.replicas == 2 and tiny.tokens(episodes) == tiny.tokens(expected)
+    assert_exact(policy, episodes)
+
+
+class Alternating(Game):
+    """Two seats take three turns each."""
+
+    def __init__(self, task):
+        self.task, self.moves = task, 0
+
+    def reset(self):
+        asked = {"role": "user", "content": self.task.question if self.moves < 2 else "Go on."}
+        return Cue("ab"[self.moves % 2], Prompt([asked], stop=tuple("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLM")))
+
+    def step(self, seat, reply, clip):
+        self.moves += 1
+        return self.reset() if self.moves < 6 else Cue()
+
+    def score(self, end):
+        return {}
+
+
+def test_a_seat_keeps_its_state_while_another_moves():
+    policy = hybrids.policy()
+    with measuring() as spent:
+        episodes = policy.sample(Alternating, TASKS[:1], 8, seed=0, seats={"a": policy, "b": policy})
+    assert max(len(episode.turns) for episode in episodes) == 3
+    assert spent["tokens/prefill"] < 1.1 * tiny.distinct_given(episodes)  # Seats that wrote alike may repeat a little.
     assert_exact(policy, episodes)
