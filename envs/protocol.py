@@ -272,6 +272,8 @@ class Suite:
         env: Makes the `Env` of one episode, or the `Game` of one play.
         demonstrate: Gives an example for the supervised warm-up.
         metric: The metric or reward that means success, if it is not the outcome reward. See `eval.metric`.
+        scarce: Only so many episodes can be open at once. Those that `sampling.staleness` keeps in flight then make
+            way for an evaluation, and are played again after it.
     """
 
     train: Sequence[Task]
@@ -279,3 +281,4 @@ class Suite:
     env: Callable[[Task], Any]
     demonstrate: Callable[[Task, Random], Demonstration] | None = None
     metric: str | None = None
+    scarce: bool = False

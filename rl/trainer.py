@@ -146,6 +146,8 @@ class Trainer:
 
     def evaluate_by_split(self, state: State) -> tuple[Metrics, dict[str, list[Episode]]]:
         """`evaluate`, with the episodes of "eval" and of "eval_sampled"."""
+        if self.suite.scarce:
+            self.close()
         sample = partial(play, state.policy, interrupted=self._interrupted, others=state.seats)
         return evaluate(self.settings, self.suite, self.run.stages, int(state.step), sample, self._once)
 

@@ -93,7 +93,7 @@ def openenv(
     fields = None if schema.get("title") in TOOL_ACTIONS and action is None else Fields(schema, action, observe)
     rules = _Rules(Sessions(addresses), fields, format, observe, system, dict(options or {}), invalid, states)
     _check_seeding(rules, train[0])
-    return Suite(train, held, partial(_OpenEnv, rules), demonstrate, "return")
+    return Suite(train, held, partial(_OpenEnv, rules), demonstrate, "return", scarce=True)
 
 
 class _OpenEnv(Env):
@@ -101,6 +101,7 @@ class _OpenEnv(Env):
 
     def __init__(self, rules: _Rules, task: Task) -> None:
         self._rules, self._task = rules, task
+        self.format = None if rules.fields else rules.format
         self._session: Session | None = None
         self._closed, self._closing = False, threading.Lock()
         self._paid = 0.0
@@ -184,7 +185,8 @@ def _start(app: str, python: str | None, folder: str, servers: int) -> list[Call
 
 
 def _address(guest: Guest) -> Address:
-    return Address(**guest.process().description)
+    process = guest.process()
+    return Address(**process.description, stop=process.close)
 
 
 def _remote(url: str, key_env: str | None) -> Callable[[], Address]:

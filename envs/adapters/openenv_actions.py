@@ -126,7 +126,7 @@ class Tools:
             return replace(call, result=clip(_result_text(observation)))
         if error["error_type"] == "transport_error":
             raise ConnectionError(f"The OpenEnv server cannot reach the tool {call.name!r}: {error['message']}")
-        failed = replace(call, result=error["message"], error=TOOL_ERRORS.get(error["error_type"], "raised"))
+        failed = replace(call, result=clip(error["message"]), error=TOOL_ERRORS.get(error["error_type"], "raised"))
         return replace(failed, result=shown(failed))
 
     def messages(self, result: str) -> Sequence[Message]:

@@ -25,10 +25,11 @@ LARGEST_MESSAGE = 100 * 2**20
 
 
 class Address(NamedTuple):
-    """A server's http(s) URL, and the key that it wants, if any."""
+    """A server's http(s) URL, and the key that it wants, if any. `stop` ends a server of ours, to be started anew."""
 
     url: str
     key: str | None = None
+    stop: Callable[[], None] = lambda: None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -66,6 +67,7 @@ class Session:
     def __init__(self, address: Address, release: Callable[[], None]) -> None:
         client = require("websockets.sync.client", "bridges")
         self._lost = require("websockets.exceptions", "bridges").WebSocketException
+        self._stop, self._asking = address.stop, threading.Lock()
         self._held = contextlib.ExitStack()
         self._held.callback(release)
         try:
@@ -88,7 +90,8 @@ class Session:
         with contextlib.suppress(self._lost):  # A server that is full says so and hangs up, maybe before this.
             self._socket.send(json.dumps({"type": type} if data is None else {"type": type, "data": data}))
         try:
-            answer = json.loads(self._socket.recv())
+            with self._asking:
+                answer = json.loads(self._socket.recv())
         except self._lost as error:
             raise ConnectionError(f"The OpenEnv server hung up: {error}") from None
         if answer["type"] == "error":
@@ -96,7 +99,14 @@ class Session:
         return answer["data"]
 
     def close(self) -> None:
-        """The server hangs up once it has room for another session, so that is waited for."""
+        """The server hangs up once it has room for another session, so that is waited for.
+
+        A step that never ends would keep its session for good, so then the server is stopped.
+        """
+        if self._asking.acquire(timeout=CLOSE_SECONDS):
+            self._asking.release()
+        else:
+            self._stop()
         with self._held, contextlib.suppress(self._lost, TimeoutError):
             self._socket.send(json.dumps({"type": "close"}))
             self._socket.recv(CLOSE_SECONDS)

@@ -43,7 +43,8 @@ def mixture(parts: Mapping[str, tuple[Suite, float]]) -> Suite:
     held = tuple(task for tasks in rounds for task in tasks if task)
     demonstrate = partial(_demonstrate, suites) if any(s.demonstrate is not None for s in suites.values()) else None
     metric, *others = {suite.metric for suite in suites.values()}
-    return Suite(tuple(shuffled(train)), held, partial(_env, suites), demonstrate, None if others else metric)
+    scarce = any(suite.scarce for suite in suites.values())
+    return Suite(tuple(shuffled(train)), held, partial(_env, suites), demonstrate, None if others else metric, scarce)
 
 
 def _named(name: str, tasks: Sequence[Task]) -> list[Task]:

@@ -6,6 +6,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Literal
 
@@ -19,7 +20,7 @@ from envs.adapters.guests import openenv_server
 from envs.adapters.openenv import openenv
 from envs.adapters.openenv_actions import Fields, observation_text
 from envs.runtime.guest import Guest
-from rl.policy import play
+from rl.policy import load_policy, play
 from sampling.settings import Request
 from tests.helpers import tiny
 from tests.helpers.interpreters import FOREIGN, VARIABLES, interpreter
@@ -157,12 +158,33 @@ def test_a_server_that_dies_is_the_worlds_fault_and_is_started_again(counting):
 
 
 @slow
+def test_a_step_that_hangs_does_not_keep_the_only_session():
+    suite, hasty = suite_of("scaled"), tiny.limited(max_context=1024, deterministic=False, timeout=3)
+    (hung,) = play(hasty, [Request(suite.env, suite.train[5], script=ended(['{"amount": 77, "times": 1}']))])
+    assert hung.fault == "world"
+    assert played(suite, '{"amount": 3, "times": 1}').rewards == {"outcome": 1}
+
+
+@slow
+def test_episodes_in_flight_make_way_for_an_evaluation():
+    suite = suite_of("app", action=lambda text: {"amount": 1})
+    settings = tiny.settings(sampling__staleness=1, sampling__deterministic=False, steps=10)
+    trainer, state = tiny.started(settings, load_policy(settings), suite)
+    for _ in range(2):
+        state, *_ = trainer.step(state)
+        evaluation = ThreadPoolExecutor().submit(trainer.evaluate, state)
+        assert evaluation.result(timeout=60)[0]["eval/failed"] == 0
+    trainer.close()
+
+
+@slow
 def test_mcp_tools_are_called_and_paid():
     suite = suite_of("tooled", format=Terse())
     episode = played(suite, "<add>x</add>", "<add>1</add>", "<add>2</add>")
     calls = [turn.calls[0] for turn in episode.turns]
     assert calls[0].error and [(call.error, call.result) for call in calls[1:]] == [(None, "1"), (None, "3")]
     assert episode.rewards == {"outcome": 1} and "Count to 3." in "".join(episode.segments[0].text)
+    assert suite.env(suite.train[0]).format == Terse()  # `serve` reads this.
     stopped = played(suite, "<answer>3</answer>")
     assert (stopped.end, stopped.rewards) == ("done", {"outcome": 0})
 

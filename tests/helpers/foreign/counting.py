@@ -1,6 +1,7 @@
 """OpenEnv apps: count up to a target, by an action of one field or of two, or by MCP tools."""
 
 import os
+import time
 
 from fastmcp import FastMCP
 from openenv.core.env_server import create_app
@@ -38,6 +39,8 @@ class Counting(Environment):
             raise ValueError("Unlucky.")
         if action.amount == 99:
             os._exit(1)
+        if action.amount == 77:
+            time.sleep(600)
         self.total += action.amount * getattr(action, "times", 1)
         self.steps += 1
         done = self.total == self.target
