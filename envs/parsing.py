@@ -149,9 +149,9 @@ def _is_in_argument(body: str) -> bool:
 
 
 def _types(parameters: Mapping[str, Any], name: str) -> list[Any]:
-    """The types that an argument's schema allows, through its alternatives and its references to `$defs`."""
-    defined = parameters.get("$defs")
-    unvisited = {f"#/$defs/{key}": defined[key] for key in defined} if isinstance(defined, dict) else {}
+    """The types that an argument's schema allows, through its alternatives and its references."""
+    sections = [key for key in ("$defs", "definitions") if isinstance(parameters.get(key), dict)]
+    unvisited = {f"#/{section}/{key}": schema for section in sections for key, schema in parameters[section].items()}
     schemas, types = [parameters.get("properties", {}).get(name)], list[Any]()
     while schemas:
         if not isinstance(schema := schemas.pop(), dict):

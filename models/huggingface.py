@@ -267,6 +267,7 @@ def export(files: ModelFiles, params: Params, folder: Path) -> None:
 def export_classifier(files: ModelFiles, params: Params, score: np.ndarray, folder: Path) -> None:
     """`export`, as a sequence classifier whose one output has the weights `score`."""
     names = [name.replace("CausalLM", "SequenceClassification") for name in files.config.get("architectures", ())]
+    names = [name.replace("Qwen3_5For", "Qwen3_5TextFor") for name in names]
     config = files.config | {"architectures": names, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     body = {name: weights for name, weights in params.items() if name != "lm_head"}
     export(dataclasses.replace(files, config=config, generation={}), body | {"score": score[None]}, folder)

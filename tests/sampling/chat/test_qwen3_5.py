@@ -63,11 +63,13 @@ def test_a_call_inside_the_thinking_that_the_template_opened_is_no_call():
         ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "7"),
         ({"$ref": "#/$defs/Size"}, "7"),
         ({"anyOf": [{"$ref": "#/$defs/Size"}, {"type": "null"}]}, "7"),
+        ({"$ref": "#/definitions/Size"}, "7"),
         ({"$ref": "#/$defs/Loop"}, 7),
     ],
     ids=str,
 )
 def test_an_argument_takes_its_type_from_any_form_of_schema(schema, value):
     defined = {"Size": {"type": "string", "enum": ["7"]}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}] * 2}}
-    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}, "$defs": defined}}}]
+    parameters = {"properties": {"a": schema}, "$defs": defined, "definitions": defined}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
     assert xml_call("<function=f>\n<parameter=a>\n7\n</parameter>\n</function>", tools).args == {"a": value}
