@@ -80,4 +80,13 @@ def _token_bytes(model: Transformer) -> float:
     split = (max(map(a.mixing_width, a.counts)) + 2 * a.mlp_width) / shards(model.mesh, "heads")
     layer = 2 * a.width + split
     kept = a.width if model.remat else layer
-    return (a.layers * kept + 4 * layer) * jnp.dtype(model.dtype).itemsize
+    return (a.layers * kept + 4 * layer) * jnp.dtype(model.dtype).itemsize + _tape_bytes(model)
+
+
+def _tape_bytes(model: Transformer) -> float:
+    """A token's share of the float32 states from which a chunk's spans begin. A chunk has room for twice its spans."""
+    if not (recurrent := model.architecture.recurrent):
+        return 0
+    layers = 1 if model.remat else len(recurrent.layers)
+    state = 4 * recurrent.state_size / shards(model.mesh, "heads")
+    return layers * 2 * state / model.backend.span

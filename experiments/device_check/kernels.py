@@ -8,15 +8,15 @@ from experiments.device_check.speed import settings_of
 from experiments.device_check.stage import Stage
 from models.attention.trial import Finding, try_kernels
 from models.backend import JOBS
+from rl.defaults import make_layout
 from rl.kernels import sampler_cases, update_cases
 from rl.policy import make_body
-from sampling.decoding.layout import Layout
 
 
 def run(stage: Stage) -> None:
     settings = settings_of(stage, stage.workload("large"))
     body = make_body(settings, stage.shape, stage.shape["vocab_size"], jax.local_devices()[:1])
-    backend, layout = body.model.backend, Layout(body.model, settings.sampling)
+    backend, layout = body.model.backend, make_layout(settings, body.model)
     findings: dict[str, Finding] = {}
 
     def report(name: str, finding: Finding) -> None:

@@ -1,15 +1,18 @@
 """Keys that are not set follow the device, and a stored run keeps its compute type."""
 
 import json
+import math
 
+import jax
 import pytest
 
 from experiments import runs
-from experiments.benchmark.shapes import QWEN_1_5B
+from experiments.benchmark.shapes import HYBRID_135M, QWEN_1_5B
 from experiments.compare import _as_stored
 from experiments.config import load_config, to_settings
 from experiments.resuming.stored_config import differences, settled, to_json
 from models.backend import REHEARSAL
+from rl.defaults import _token_bytes
 from rl.policy import make_body
 from rl.run.workdir import Writer, locate
 from sampling.decoding.layout import Layout
@@ -39,6 +42,16 @@ def test_a_chunk_shrinks_to_fit_the_memory(monkeypatch):
         8192,
     ]
     assert sizes("triviaqa_7b", QWEN_1_5B, model__remat=False, mesh__fsdp=2)[2] == 1024
+
+
+@pytest.mark.parametrize("shape", [QWEN_1_5B, HYBRID_135M], ids=["attention", "hybrid"])
+def test_a_tokens_bytes_are_about_what_the_layers_keep(monkeypatch, shape):
+    monkeypatch.setenv(REHEARSAL, "gpu")
+    body = make_body(tiny.settings(mesh__fsdp=1, model__dtype="bfloat16", packing__micro_batch=4096), shape, 1000)
+    saved = {kind: body.saved(kind, 4096) for kind in body.model.architecture.counts}
+    kept = jax.tree.leaves([(body.hidden(4096), saved[kind]) for kind in body.model.architecture.kinds])
+    total = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in kept)
+    assert 1 <= _token_bytes(body.model) * 4096 / total < 1.3
 
 
 @pytest.mark.parametrize(("began", "resumed", "dtype"), [("cpu", "gpu", "float32"), ("tpu", "cpu", "bfloat16")])
