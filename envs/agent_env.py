@@ -34,6 +34,7 @@ from envs.protocol import (
 from envs.rewards import costs_only, with_usual_metrics
 from envs.runtime.coroutines import launch
 from envs.runtime.deadline import in_background
+from envs.runtime.proxies import exempt_loopback
 
 HUNG_UP = Fault("world", "The agent hung up before it got a reply. Training can make a request wait for minutes.")
 _starting = threading.Lock()
@@ -207,8 +208,5 @@ def _keep_episodes_here() -> None:
     if os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1").lower() in ("1", "true"):
         # The SDK reads its variable only once.
         getattr(sys.modules.get("agents"), "set_tracing_disabled", bool)(True)
-    if not any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
-        return
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if listed != "*" and "127.0.0.1" not in listed.split(","):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{listed},127.0.0.1".lstrip(",")
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
+        exempt_loopback(os.environ)

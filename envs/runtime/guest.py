@@ -26,6 +26,7 @@ from envs.runtime import guest_main, keeper
 from envs.runtime.clashes import ROOT
 from envs.runtime.deadline import in_background, uncounted
 from envs.runtime.extras import require
+from envs.runtime.proxies import exempt_loopback
 
 START_SECONDS = 1800.0
 """How long a program may take to load, which can include the download of a data set."""
@@ -174,6 +175,5 @@ def _variables(python: str) -> dict[str, str]:
     """Ours, as if the other interpreter's environment were active. Loopback goes past any proxy."""
     variables = NO_REPORTING | {name: value for name, value in os.environ.items() if name not in OURS_ALONE}
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
-    direct = variables.get("no_proxy") or variables.get("NO_PROXY") or ""
-    variables["no_proxy"] = variables["NO_PROXY"] = direct if direct == "*" else f"{direct},127.0.0.1".lstrip(",")
+    exempt_loopback(variables)
     return variables
