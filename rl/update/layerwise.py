@@ -60,11 +60,11 @@ def _trace_layer(body: Body, kind: str, learning: bool) -> Traces:
         saved = body.saved(kind, size) if learning else {}
         inputs: tuple = *weights, site, x, rerouted, memory
         outputs = x, rerouted, memory, saved
-        programs[f"{kind} layer {size}"] = trace(partial(_forward, model, kind, bool(saved)), inputs, outputs, "memory")
+        programs[f"layer {kind} {size}"] = trace(partial(_forward, model, kind, bool(saved)), inputs, outputs, "memory")
         if learning:
             sums, donated = (weights[0], x, d_memory), ("grads", "d_x", "d_memory")
             inputs = *weights, (site, x, memory), saved, *sums
-            programs[f"{kind} layer backward {size}"] = trace(partial(_backward, model, kind), inputs, sums, donated)
+            programs[f"layer backward {kind} {size}"] = trace(partial(_backward, model, kind), inputs, sums, donated)
     return programs
 
 
@@ -107,7 +107,7 @@ class Layerwise:
         jax.block_until_ready((self.memory, self.grads))
         x, rerouted, views = self.programs[f"embed {chunk.size}"](*self.tables, chunk)
         for index, (name, kind) in enumerate(self.kinds.items()):
-            layer, site = self.programs[f"{kind} layer {chunk.size}"], Site(chunk, views[self.slides[index]], index)
+            layer, site = self.programs[f"layer {kind} {chunk.size}"], Site(chunk, views[self.slides[index]], index)
             y, rerouted, self.memory[name], saved = layer(*self.weights[name], site, x, rerouted, self.memory[name])
             if self.learning:
                 self.tape.append((name, site, x, saved))
@@ -118,7 +118,7 @@ class Layerwise:
         """Adds the gradient of the chunk that last went `forward`. Returns that of the embedding, in `d_table`."""
         while self.tape:
             name, site, x, saved = self.tape.pop()
-            layer = self.programs[f"{self.kinds[name]} layer backward {chunk.size}"]
+            layer = self.programs[f"layer backward {self.kinds[name]} {chunk.size}"]
             inputs = site, x, self.memory[name]
             sums: Any = self.grads[name], d_x, self.d_memory[name]
             self.grads[name], d_x, self.d_memory[name] = layer(*self.weights[name], inputs, saved, *sums)

@@ -61,7 +61,9 @@ def _loop(model: Transformer, stack: dict[str, Stack], step: Callable, start: Ca
     whole = jax.tree.map(gathered, shardings(model.of_each_kind(abstract_params(model))))
 
     def gather(kind: str, place: Array) -> Params:
-        return jax.lax.with_sharding_constraint(take(stack[kind].weights, place % a.counts[kind]), whole[kind])
+        # Without the barrier, XLA fuses this read with others that use the place, and it waits for the whole turn.
+        apart = jax.lax.optimization_barrier(place % a.counts[kind])
+        return jax.lax.with_sharding_constraint(take(stack[kind].weights, apart), whole[kind])
 
     def turn(kind: str, index: Array, place: Array, carry: tuple[Params, Carry]) -> tuple[Params, Carry]:
         (ready, inner), following = carry, place - 1 if reverse else place + 1
