@@ -157,6 +157,8 @@ def measure(phases: dict[str, Phase], capacity: float) -> tuple[dict[str, int], 
             peaks[name] = max(peaks[name], int(capacity) + 1)
             return peaks, described, f"the compiler ran out of memory in {name}: {str(error).splitlines()[0]}"
         for job, program in programs.items():
+            if not (outputs := jax.tree.leaves(program.output_shardings)):
+                continue  # With LoRA, there may be no gradient to allocate outside the layers.
             use: Any = program.memory_analysis()
             # What these kinds of program return is among the arrays that are held.
             is_held = job.startswith(("empty", "load", "unload"))
@@ -165,7 +167,7 @@ def measure(phases: dict[str, Phase], capacity: float) -> tuple[dict[str, int], 
             code += use.generated_code_size_in_bytes
             text = program.as_text() or ""
             described[f"{name}/{job}"] = {
-                "devices": jax.tree.leaves(program.output_shardings)[0].num_devices,
+                "devices": outputs[0].num_devices,
                 "kernel": hlo.has_kernel(text),
                 "collectives": hlo.collectives(text),
                 "overlapped": hlo.overlapped(text),

@@ -8,6 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+import transformers
 
 from experiments.benchmark.shapes import QWEN_1_5B
 from experiments.benchmark.workloads import WORKLOADS
@@ -104,8 +105,9 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind,
 
 
 @pytest.mark.slow
-def test_every_program_is_compiled_for_all_the_devices():
-    found = check("smoke", mesh__tensor=2)
+@pytest.mark.parametrize("rank", [0, 2])
+def test_every_program_is_compiled_for_all_the_devices(rank):
+    found = check("smoke", mesh__tensor=2, model__lora_rank=rank)
     assert found["fits"] and not found["advice"] and found["compile_s"] > 0
     assert {name.partition("/")[0] for name in found["programs"]} == {"gradient", "optimizer", "prefill", "decode"}
     assert {program["devices"] for program in found["programs"].values()} == {4}
@@ -212,6 +214,22 @@ def test_the_7b_model_fits_eight_h100s_on_both_paths_and_its_weights_travel_besi
         in_the_loop = programs[name]["collectives"]["all-gather"] // 2  # The first layer's are gathered before it.
         assert programs[name]["overlapped"]["all-gather"] > in_the_loop / 2, name
     print(config, {key: value for key, value in found.items() if key != "programs"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "chips", "rank"),
+    [(transformers.Qwen3_5TextConfig, 8, 0), (transformers.Qwen3_5MoeTextConfig, 32, 16)],
+    ids=["dense", "experts"],
+)
+def test_qwen3_5_fits_h100s_on_both_paths(tmp_path, shape, chips, rank):
+    shape(max_position_embeddings=2**18).to_json_file(path := tmp_path / "config.json", use_diff=False)
+    model = f"--config.model.name={path}", f"--config.model.lora_rank={rank}"
+    found = report("--config=triviaqa_7b", f"--topology=h100:{chips}", *model)
+    print(shape.model_type, found["peak_gib"], "GiB")
+    assert found["fits"], found["reason"]
+    assert found["arrays_gib"]["states"] > 0 and found["arrays_gib"]["trunk_states"] > 0
+    assert (found["kernels"]["triton"] == "compiles") == (jax.__version_info__ < (0, 12))
 
 
 @pytest.mark.slow
