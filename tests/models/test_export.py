@@ -57,7 +57,10 @@ def test_an_export_gives_equal_ids_and_logits_in_transformers_4_and_5(tmp_path, 
     ids = source.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     original = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     logits = original(torch.tensor([ids])).logits[0, 200].detach().numpy()
-    for major, path in (("4.57", str(version_4)), ("5.", "")):
+    readers = {"4.57": str(version_4), "5.": ""}
+    if family.startswith("qwen3_5"):  # transformers 4 has no such model.
+        del readers["4.57"]
+    for major, path in readers.items():
         command = [sys.executable, "-c", READ, tmp_path / "out", json.dumps(CHAT)]
         output = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": path})
         version, their_ids, end, their_logits = json.loads(output.splitlines()[-1])
