@@ -88,7 +88,7 @@ def test_a_stdio_server_sees_only_passed_variables_restarts_after_a_crash_and_en
     pid, crash, colour = mcp_tools(SERVER, ["pid", "crash", "colour"], pass_env=["MCP_TEST_COLOUR"])
     first = int(pid())
     assert colour() == "red" and "MCP_TEST_PRIVATE" not in psutil.Process(first).environ()
-    with pytest.raises(ChildProcessError):
+    with pytest.raises(ConnectionError):
         crash()
     second = int(pid())
     assert second != first
@@ -105,7 +105,7 @@ def test_an_http_server_that_comes_back_is_used_again():
             (add,) = mcp_tools(f"http://127.0.0.1:{port}/mcp", ["add"])
         finally:
             process.kill()
-    with pytest.raises(ChildProcessError):
+    with pytest.raises(ConnectionError):
         add(a=1, b=2)
     with pytest.raises(ConnectionError):
         add(a=1, b=2)
