@@ -130,6 +130,16 @@ class NoiseEnv(Env):
         return Outcome({"noise": self.noise.random.random()})
 
 
+def noise_requests(noise: Noise, repeat: int, latency: float = 0) -> list[Request]:
+    """One step's episodes, on new tasks."""
+    tasks = [Task(str(index), noise.text(noise.question)) for index in range(noise.workload.tasks)]
+    return [
+        Request(partial(NoiseEnv, noise, latency), task, group, sample, (repeat,), script=noise.replies())
+        for group, task in enumerate(tasks)
+        for sample in range(noise.workload.group)
+    ]
+
+
 def measure(workload: Workload, settings: Settings, latency: float, repeats: int, update: bool) -> dict[str, float]:
     """The median of some steps, after a short one that runs every program and is not counted."""
     rows = steps(workload, settings, load_policy(settings), latency, update, short_first=True)
@@ -161,12 +171,7 @@ def steps(
     state = trainer.start(policy)
 
     def sample(repeat: int, latency: float = 0) -> tuple[list[Episode], dict[str, float]]:
-        tasks = [Task(str(index), noise.text(noise.question)) for index in range(workload.tasks)]
-        requests = [
-            Request(partial(NoiseEnv, noise, latency), task, group, sample, (repeat,), script=noise.replies())
-            for group, task in enumerate(tasks)
-            for sample in range(workload.group)
-        ]
+        requests = noise_requests(noise, repeat, latency)
         if short_first and not repeat:  # It ends at a third turn that is too long.
             requests = [replace(r, script=[*r.script[:2], list(r.script[0][:-1]) * 2]) for r in requests]
         with measuring(whole="sample") as spent:

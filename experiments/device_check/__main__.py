@@ -24,15 +24,16 @@ class Plan(NamedTuple):
 
 
 STAGES = {
-    "learning": Plan("learning", 140),
+    "learning": Plan("learning", 180),
+    "gradient": Plan("gradient", 120),
     "weights": Plan("weights", 30),
     "kernels": Plan("kernels", 60, needs=("weights",)),
     "short": Plan("speed", 130, needs=("weights",)),
-    "warm": Plan("speed", 40, needs=("weights", "short")),
-    "large": Plan("speed", 110, needs=("weights",)),
-    "peer": Plan("peer", 70, needs=("weights", "short", "large")),
+    "warm": Plan("speed", 70, needs=("weights", "short")),
+    "large": Plan("speed", 150, needs=("weights",)),
+    "peer": Plan("peer", 240, needs=("weights", "short", "large")),
 }
-"""The most telling first. Together they stay within ten minutes."""
+"""The most telling first. Each may take about twice as long as it does on an H100."""
 
 
 def run_stage(stage: Stage, seconds: float) -> str:

@@ -1,0 +1,81 @@
+"""The device's log-probs and gradient against the CPU's, in float32, for a small model with every kind of layer."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from experiments.benchmark.workloads import WORDS, Noise, Workload, noise_requests
+from experiments.device_check.stage import Stage
+from experiments.resuming import devices
+from models.backend import BACKENDS
+from models.huggingface import ModelFiles
+from models.scratch import scratch_config, scratch_tokenizer
+from models.sharding import make_mesh, shardings
+from rl.defaults import make_packer
+from rl.policy import load_policy, play
+from rl.settings import Mesh, Model, Packing, Settings
+from rl.update import passes
+from rl.update.body import Body
+from rl.update.fit import policy_sequences
+from rl.update.losses import cross_entropy
+from rl.update.network import Network
+
+HYBRID_WITH_EXPERTS = {
+    "model_type": "qwen3_5_moe_text",
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+WORKLOAD = Workload(tasks=2, group=3, system=70, task=30, turns=3, reply=20, result=120)
+PACKING = Packing(shared=128, micro_batch=256)
+"""An episode is longer than a chunk."""
+TOLERANCE = 1e-4
+"""Rounding stays well under this. Matmuls that round their operands, as a device's do by default, do not."""
+
+
+def run(stage: Stage) -> None:
+    stage.check_device(jax.default_backend())
+    tokenizer = scratch_tokenizer(WORDS)
+    files = ModelFiles(scratch_config(tokenizer, layers=4, width=64) | HYBRID_WITH_EXPERTS, {}, tokenizer, None)
+    settings = WORKLOAD.settings(Settings(model=Model(dtype="float32"), mesh=Mesh(fsdp=1)))
+    settings = replace(settings, packing=PACKING)
+    policy = load_policy(settings, files)
+    stage.add(**devices.describe(policy))
+
+    episodes = play(policy, noise_requests(Noise(policy.sampler.chat, WORKLOAD), repeat=0))
+    sampled = np.concatenate([episode.policy_tokens("logp") for episode in episodes])
+    sequences = policy_sequences(episodes, replay=True)
+    given = {"weight": np.random.default_rng(0).random(len(sampled))}
+    found = passes.gradient(policy.network, sequences, cross_entropy, given)
+    expected = passes.gradient(_on_the_cpu(policy.network, settings), sequences, cross_entropy, given)
+
+    errors = {
+        "sampler_logp_error": float(np.abs(sampled - expected.results).max()),
+        "update_logp_error": float(np.abs(found.results - expected.results).max()),
+        "gradient_error": float(np.max(jax.tree.leaves(jax.tree.map(_distance, found.grads, expected.grads)))),
+    }
+    stage.add(**errors)
+    if not all(error < TOLERANCE for error in errors.values()):
+        raise FloatingPointError(f"The device and the CPU must agree to {TOLERANCE}.")
+
+
+def _on_the_cpu(network: Network, settings: Settings) -> Network:
+    """The same weights, with a CPU's programs and sizes."""
+    mesh = make_mesh(fsdp=1, devices=jax.devices("cpu")[:1])
+    model = network.body.model.clone(mesh=mesh, backend=BACKENDS["cpu"])
+    body = Body(model, make_packer(settings, model), lora_rank=0)
+    return network.replace(body=body, params=jax.device_put(jax.device_get(network.params), shardings(body.params)))
+
+
+def _distance(found: jax.Array, expected: jax.Array) -> float:
+    """Of one weight's gradient, against its own length, so that no large one hides a small one."""
+    return float(np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected))
