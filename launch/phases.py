@@ -65,7 +65,7 @@ def plan(settings: Settings, body: Body, layout: Layout, scorers: Sequence[Body]
     # The policy's gradient is gone before the critic's is made.
     learning = always | {"gradients": per_chip(body.params)}
     passing = learning | _held_by_a_pass(body, learning=True)
-    if body.model.backend.scan:  # The layers' gradient leaves its stack before the optimiser steps.
+    if body.model.backend.scan_update:  # The layers' gradient leaves its stack before the optimiser steps.
         learning = learning | {"stacked_gradients": per_chip([body.params[name] for name in body.model.layer_names])}
     # With LoRA the sampler's copy is made from merged weights, which are as large as the base.
     copies = 1 + len(players)
@@ -96,7 +96,7 @@ def _held_by_a_pass(body: Body, learning: bool) -> dict[str, int]:
         return counts.get(kind, 0) * per_chip((body.memory(kind, body.model.dtype), gradient))
 
     held = {"trunk": memory(ATTENTION), "trunk_states": memory(STATE)}
-    if not body.model.backend.scan:
+    if not body.model.backend.scan_update:
         each = {kind: per_chip((body.hidden(size), body.saved(kind, size))) if learning else 0 for kind in counts}
         return held | {"activations": sum(counts[kind] * each[kind] for kind in counts) + max(each.values())}
     stack, _, tapes, _ = Scanned.shapes(body, learning)

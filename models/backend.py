@@ -50,7 +50,11 @@ class Backend:
         batch_divisors: Prefill and decoding are compiled for their largest batch divided by each of these.
         predictions: Tokens of a row that the output head takes at once in the update.
         narrowest_head: Stored keys are padded to a power of two of at least this size. None leaves them as they are.
-        scan: Programs loop over stacked layers, so that one call does them all and their number costs no compilation.
+        scan_update: The update's programs loop over stacked layers, so that one call does them all.
+        scan_sampler: So do the sampler's, and the number of layers then costs no compilation. But on a CPU or a GPU, a
+            loop copies each weight out of its stack before it reads it, which takes as long as decoding's matmuls.
+        every_expert: Decoding multiplies its tokens by all the experts at once. In a loop over the chosen ones, a GPU
+            would wait for the host at each.
         cache_dtype: The type of the sampler's cache, if not the compute type.
         interpret: A CPU stands in for the device: it interprets Pallas kernels, and has JAX's own in place of cuDNN.
     """
@@ -70,7 +74,9 @@ class Backend:
     batch_divisors: FrozenDict[str, tuple[int, ...]]
     predictions: int
     narrowest_head: int | None
-    scan: bool
+    scan_update: bool
+    scan_sampler: bool
+    every_expert: bool
     cache_dtype: Any = None
     interpret: bool = False
 
@@ -105,7 +111,9 @@ BACKENDS = {
         batch_divisors=FrozenDict(prefill=(1, 4, 16), decode=(1, 2, 4)),
         predictions=160,
         narrowest_head=None,
-        scan=False,  # A loop copies each weight out of its stack before it reads it, which doubles decoding's time.
+        scan_update=False,
+        scan_sampler=False,
+        every_expert=False,
         cache_dtype=jnp.float32,  # To write to an array of bfloat16, XLA converts all of it there and back.
     ),
     "gpu": Backend(
@@ -123,7 +131,9 @@ BACKENDS = {
         batch_divisors=FrozenDict(prefill=(1, 8), decode=(1, 4)),
         predictions=2048,
         narrowest_head=16,
-        scan=True,
+        scan_update=True,
+        scan_sampler=False,
+        every_expert=True,
     ),
     "tpu": Backend(
         defaults=Defaults(dtype="bfloat16", slots=128, prefill_tokens=2048, micro_batch=4096),
@@ -140,7 +150,9 @@ BACKENDS = {
         batch_divisors=FrozenDict(prefill=(1, 8), decode=(1, 4)),
         predictions=512,
         narrowest_head=128,
-        scan=True,
+        scan_update=True,
+        scan_sampler=True,
+        every_expert=False,
     ),
 }
 KERNELS = tuple(dict.fromkeys(name for b in BACKENDS.values() for job in JOBS for name in (XLA, *b.candidates[job])))

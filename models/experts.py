@@ -2,7 +2,7 @@
 
 A device sorts the tokens' choices by expert, and loops over tiles of those that fall on its own. The loop is as long as
 the choices require, so an expert that nobody chose is never read. `jax.lax.ragged_dot` would need room for the worst
-case, and on a CPU it multiplies every token by every expert.
+case, and on a CPU it multiplies every token by every expert. For the few tokens of a GPU's decoding, that is faster.
 """
 
 from functools import partial
@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from models.architecture import Experts
 from models.head import precision
 from models.sharding import RULES, spec
+from models.stacks import take
 
 Matrices = dict[str, Float[Array, "... outputs inputs"]]
 """`gate_proj`, `up_proj` and `down_proj`, of one expert or of several."""
@@ -81,6 +82,7 @@ def mix(
     x: Float[Array, "B T W"],
     scores: Float[Array, "B T E"],
     routing: Routing,
+    every_expert: bool = False,
 ) -> tuple[Float[Array, "B T W"], Choices]:
     """The sum of the outputs of each token's experts by their shares, and those that the router `scores` highest."""
     stacks = jax.tree.map(lambda matrix: matrix.reshape(-1, *matrix.shape[-3:]), matrices)
@@ -93,19 +95,33 @@ def mix(
         routes, likeliest = _route(experts, scores, routing)
         x, routes = jax.lax.all_gather((x, routes), senders, tiled=True)
         held = stacks["up_proj"].shape[1]
-        own = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), stacks)
         tokens, expert, share = (array.reshape(-1, array.shape[-1]) for array in (x, *routes))
-        tile = _tile_size(expert.size / experts.count)
-        queue = _queue(expert.ravel() - held * jax.lax.axis_index(owners), held, tile)
-        queue = queue._replace(expert=queue.expert + routing.layer * held)
-        sums = _work(tile, queue, own, tokens, share).reshape(x.shape)
-        returned = jax.lax.psum_scatter(sums, senders, tiled=True)
+        expert -= held * jax.lax.axis_index(owners)
+        if every_expert:
+            sums = _all_at_once(take(stacks, routing.layer), tokens, Routes(expert, share))
+        else:
+            own = jax.tree.map(lambda stack: stack.reshape(-1, *stack.shape[2:]), stacks)
+            tile = _tile_size(expert.size / experts.count)
+            queue = _queue(expert.ravel(), held, tile)
+            queue = queue._replace(expert=queue.expert + routing.layer * held)
+            sums = _work(tile, queue, own, tokens, share)
+        returned = jax.lax.psum_scatter(sums.reshape(x.shape), senders, tiled=True)
         return jax.lax.psum(returned, partners).astype(x.dtype), likeliest
 
     rows = spec("rows")
     inputs = spec(None, "experts"), rows, rows, Routing(rows, rows, spec())  # type: ignore[arg-type]
     sharded = jax.shard_map(device, mesh=mesh, in_specs=inputs, out_specs=rows, check_vma=False)
     return sharded(stacks, x, scores, routing._replace(layer=jnp.int32(routing.layer)))
+
+
+def _all_at_once(matrices: Matrices, x: Float[Array, "T W"], routes: Routes) -> Float[Array, "T W"]:
+    """The result of `_work`, with no loop. An expert that a token did not choose has a share of 0."""
+
+    def one(own: Matrices, index: Array) -> Array:
+        share = jnp.sum(jnp.where(routes.expert == index, routes.share, 0), axis=1)
+        return _expert(own, x, share)
+
+    return jax.vmap(one)(matrices, jnp.arange(len(matrices["up_proj"]))).sum(0)
 
 
 def _tile_size(mean_choices: float) -> int:

@@ -21,6 +21,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         # With cuBLAS alone, XLA does not compile and time dozens of kernels of its own for each matmul.
         "xla_gpu_enable_triton_gemm": False,
+        # To join the matmuls that share an input, XLA would copy their weights into one array at every call.
+        "xla_gpu_dot_merger_threshold_mb": 0,
     },
 }
 

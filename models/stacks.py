@@ -13,7 +13,7 @@ from models.architecture import Architecture
 Carry = TypeVar("Carry")
 
 
-def take(stack: Any, place: Array) -> Any:
+def take(stack: Any, place: Array | int) -> Any:
     """One layer's arrays."""
     return jax.tree.map(lambda whole: jax.lax.dynamic_index_in_dim(whole, place, keepdims=False), stack)
 

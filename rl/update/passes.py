@@ -38,7 +38,7 @@ class Gradient(NamedTuple):
 
 def layers_of(body: Body) -> type[Layerwise] | type[Scanned]:
     """The way through the layers that suits a body's device."""
-    return Scanned if body.model.backend.scan else Layerwise
+    return Scanned if body.model.backend.scan_update else Layerwise
 
 
 def results(network: Network, sequences: Sequence[Scored]) -> np.ndarray:

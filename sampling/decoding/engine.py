@@ -110,7 +110,7 @@ def _run(model: Transformer, weights: Params, pool: Pool, pieces: Pieces) -> tup
         return layer(kind, index, place, own, Routing(position >= 0, layer=place), carry)
 
     carry = model.embed(weights, pieces.tokens), pool, _no_routes(model, position.shape)
-    if model.backend.scan:
+    if model.backend.scan_sampler:
         return stacks.loop(a, stacked_layer, carry, reverse=False)
     for index, (kind, place, own) in enumerate(zip(a.kinds, a.places, weights["layers"], strict=True)):
         carry = layer(kind, jnp.int32(index), jnp.int32(place), own, Routing(position >= 0), carry)

@@ -139,23 +139,31 @@ class Layout:
         counts = model.architecture.counts
         stacks = {kind: stacked(layer, counts[kind]) for kind, layer in model.of_each_kind(weights).items()}
         layers = [weights.pop(name) for name in model.layer_names]
-        return weights | {"layers": stacks if model.backend.scan else layers}
+        return weights | {"layers": stacks if model.backend.scan_sampler else layers}
 
     @cached_property
     def _weight_shardings(self) -> Params:
         return shardings(self.weights())
 
+    @property
+    def _shares_weights(self) -> bool:
+        """Whether the trainer's weights serve as they are, with no copy."""
+        model = self.model
+        return model.mesh.size == 1 and model.dtype == jnp.float32 and not model.backend.scan_sampler
+
     def load(self, programs: Programs, params: Params) -> Params:
         """The sampler's weights from the trainer's. They move a layer at a time, which needs little room."""
-        ends = dict(params)
+        a, ends = self.model.architecture, dict(params)
         layers = [ends.pop(name) for name in self.model.layer_names]
-        if not self.model.backend.scan:  # Weights that are already right are not copied.
-            cast = jax.tree.map(lambda weight: weight.astype(self.model.dtype), ends | {"layers": layers})
-            return jax.device_put(cast, self._weight_shardings)
-        a, stacks = self.model.architecture, programs["empty stacks"]()
-        for kind, place, layer in zip(a.kinds, a.places, layers, strict=True):
-            stacks[kind] = programs[f"load {kind} layer"](stacks[kind], place, layer)
-        return programs["load ends"](ends) | {"layers": stacks}
+        if self._shares_weights:
+            return jax.device_put(ends | {"layers": layers}, self._weight_shardings)
+        if self.model.backend.scan_sampler:
+            loaded = programs["empty stacks"]()
+            for kind, place, layer in zip(a.kinds, a.places, layers, strict=True):
+                loaded[kind] = programs[f"load {kind} layer"](loaded[kind], place, layer)
+        else:
+            loaded = [programs[f"load {kind} layer"](layer) for kind, layer in zip(a.kinds, layers, strict=True)]
+        return programs["load ends"](ends) | {"layers": loaded}
 
     def empty_pieces(self, size: int) -> engine.Pieces:
         """One replica's prefill batch, with nothing in it."""
@@ -223,26 +231,28 @@ class Layout:
         return sorted({largest, *(size for size in smaller if size >= smallest)})
 
     def _trace_loading(self) -> dict[str, jax.stages.Traced]:
-        if not self.model.backend.scan:
+        if self._shares_weights:
             return {}
-        ends, source = self.weights(), abstract_params(self.trainer)
-        stacks = ends.pop("layers")
+        model, ends, source = self.model, self.weights(), abstract_params(self.trainer)
+        layers = ends.pop("layers")
 
-        def cast(weights: Params, like: Params) -> Params:
+        def cast(like: Params, weights: Params) -> Params:
             """Casts each shard and then gathers them all, so that weights travel in the compute type."""
-            narrow = jax.tree.map(lambda weight: weight.astype(self.model.dtype), weights)
+            narrow = jax.tree.map(lambda weight: weight.astype(model.dtype), weights)
             narrow = jax.lax.with_sharding_constraint(narrow, shardings(like))
             return jax.tree.map(partial(constrain, self.trainer.mesh), narrow)
 
-        def load_layer(like: Params, stack: Params, place: jax.Array, layer: Params) -> Params:
-            return put(stack, place, cast(layer, like))
+        def cast_into(like: Params, stack: Params, place: jax.Array, layer: Params) -> Params:
+            return put(stack, place, cast(like, layer))
 
         source_ends = {name: source[name] for name in ends}
-        programs = {
-            "empty stacks": trace_zeros(stacks),
-            "load ends": trace(partial(cast, like=source_ends), (source_ends,), ends),
-        }
+        programs = {"load ends": trace(partial(cast, source_ends), (source_ends,), ends)}
+        if model.backend.scan_sampler:
+            programs["empty stacks"] = trace_zeros(layers)
         for kind, layer in self.trainer.of_each_kind(source).items():
-            inputs = stacks[kind], 0, layer
-            programs[f"load {kind} layer"] = trace(partial(load_layer, layer), inputs, stacks[kind], "stack")
+            if model.backend.scan_sampler:
+                load = trace(partial(cast_into, layer), (layers[kind], 0, layer), layers[kind], "stack")
+            else:
+                load = trace(partial(cast, layer), (layer,), layers[model.architecture.kinds.index(kind)])
+            programs[f"load {kind} layer"] = load
         return programs

@@ -43,7 +43,7 @@ def main(kind, keys):
     packs = policy.body.packer.pack(policy_sequences(episodes))
     figures = {
         "devices": policy.body.model.mesh.size,
-        "scan": policy.body.model.backend.scan and not plain.body.model.backend.scan,
+        "scan": policy.body.model.backend.scan_update and not plain.body.model.backend.scan_update,
         "chunks": sum(len(pack.chunks) for pack in packs),
         "same_episodes": tiny.tokens(episodes) == tiny.tokens(expected),
         "logp_gap": float(np.abs(found.results - sampled).max()),

@@ -27,13 +27,14 @@ def dense(matrices, x, scores, real):
     return jnp.einsum("ewf,btef,bte->btw", matrices["down_proj"], jax.nn.silu(gate) * up, shares)
 
 
-def test_no_token_is_dropped_when_all_crowd_onto_one_device_and_padding_gets_nothing():
+@pytest.mark.parametrize("every_expert", [False, True])
+def test_no_token_is_dropped_when_all_crowd_onto_one_device_and_padding_gets_nothing(every_expert):
     (matrices, x, scores), mesh = inputs(), make_mesh(fsdp=2, tensor=2)
     scores += np.float32([0, 0, 0, 0, 0, 4, 0, -9])  # Every token chooses expert 5, and none expert 7.
     real = np.arange(37) < np.array([[37], [20]])
 
     def sparse(matrices, x, scores, real):
-        return mix(mesh, EXPERTS, matrices, x, scores, Routing(real))[0]
+        return mix(mesh, EXPERTS, matrices, x, scores, Routing(real), every_expert)[0]
 
     def both_ways(function):
         out, pull = jax.vjp(lambda *arrays: function(*arrays, real), matrices, x, scores)

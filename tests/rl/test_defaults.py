@@ -76,4 +76,4 @@ def test_a_run_from_a_cpu_goes_on_with_a_gpus_programs_in_float32(monkeypatch, t
     monkeypatch.setenv(REHEARSAL, "gpu")
     _, state = runs.train(tiny.config(steps=2, model__attention="xla"), tmp_path)
     model = state.policy.body.model
-    assert (state.step, model.dtype.name, model.backend.scan) == (2, "float32", True)
+    assert (state.step, model.dtype.name, model.backend.scan_update) == (2, "float32", True)

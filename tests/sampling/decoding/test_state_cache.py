@@ -11,6 +11,7 @@ from envs import Cue, Game, Prompt, ToolEnv
 from envs.tool_env import keep_last
 from models.backend import REHEARSAL
 from models.stopwatch import measuring
+from rl.policy import load_policy
 from sampling import Source
 from sampling.decoding.layout import Layout
 from sampling.settings import Forks
@@ -76,10 +77,12 @@ def test_a_small_cache_costs_time_and_changes_no_token(monkeypatch, scarce):
 
 
 @pytest.mark.slow
-def test_an_accelerators_programs_on_a_mesh_give_the_same_episodes(monkeypatch):
+@pytest.mark.parametrize("device", ["gpu", "tpu"])
+def test_an_accelerators_programs_on_a_mesh_give_the_same_episodes(monkeypatch, device):
     expected, _ = tiny.measured(hybrids.policy(), Chatter, TASKS, 4, Forks(tree=2))
-    monkeypatch.setenv(REHEARSAL, "gpu")
-    policy = hybrids.policy(model__dtype="float32", model__attention="xla", mesh__fsdp=4)
+    monkeypatch.setenv(REHEARSAL, device)
+    settings = tiny.settings(**hybrids.SMALL_CHUNKS, model__dtype="float32", model__attention="xla", mesh__fsdp=4)
+    policy = load_policy(settings, hybrids.files(**hybrids.EXPERTS))
     episodes, _ = tiny.measured(policy, Chatter, TASKS, 4, Forks(tree=2))
     assert policy.sampler.layout.replicas == 2 and tiny.tokens(episodes) == tiny.tokens(expected)
     assert_exact(policy, episodes)
