@@ -18,8 +18,8 @@ EVERY = 10
 """Steps between checkpoints. The run is killed when it is past the first."""
 LEAST_GAIN = 0.1
 """Of the mean reward, from the first five steps to the last five."""
-SMALL = {"data.hops": 2, "steps": 40, "warmup.steps": 60, "eval.tasks": 32, "eval.sampled_tasks": 0}
-SMALL |= {"sampling.max_context": 64, "sampling.prefill_tokens": 256, "sampling.slots": 32, "batch.tasks": 4}
+SMALL = {"data.hops": 2, "eval.tasks": 32, "eval.sampled_tasks": 0}
+SMALL |= {"sampling.max_context": 64, "sampling.prefill_tokens": 256, "sampling.slots": 32}
 
 
 def run(stage: Stage) -> None:

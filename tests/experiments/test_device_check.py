@@ -24,6 +24,7 @@ def test_every_stage_passes_and_saves_its_figures(tmp_path):
     learning, short = figures["learning"], figures["short"]
     assert learning["resumed"] and 10 < learning["killed_after_step"] < len(learning["reward"])
     assert learning["dtype"] == "bfloat16" and (tmp_path / "learning.html").exists()
+    assert 0 < figures["gradient"]["gradient_error"] < 1e-4
     assert figures["kernels"]["update/dense"]["error"] < 0.05
     parts = sum(seconds for name, seconds in short.items() if name.startswith("start/"))
     assert parts == pytest.approx(short["first_step_s"], abs=0.5)

@@ -76,7 +76,7 @@ def test_bad_arguments_are_refused(judge, tmp_path):
 @pytest.mark.slow
 def test_a_run_trains_on_mcp_tools_and_a_turn_judge(judge, tmp_path):
     tools = mcp_tools([sys.executable, str(HELPERS / "mcp_server.py")], ["shout"])
-    env = partial(ToolEnv, tools=tools, turn_rewards={"useful": useful_call(judge)})
+    env = partial(ToolEnv, tools=tools, turn_rewards={"useful": useful_call(judge)}, pay_unread=True)
     tasks = [Task(word, f"Say {word}", (word,)) for word in "xyz"]
     config = lab.get_config()
     config.suite = lambda **_: Suite(tasks, (), env, lambda _, random: [f"<shout>{random.choice('xyz')}</shout>"])
