@@ -76,7 +76,7 @@ def _choose(backend: Backend, job: str, attention: str, cases: Callable[[], list
             return dict.fromkeys([XLA, *names], Finding(problem=f"it could not be checked ({error!r:.300})"))
 
     findings = hosts.gather(try_here)
-    chosen = trial.fastest(findings, [XLA, *names] if attention == AUTO else names)
+    chosen = trial.fastest(findings, [*names, XLA] if attention == AUTO else names)
     for name in names:
         failures = [(process, own[name]) for process, own in enumerate(findings) if own[name].problem]
         if failures and (attention == name or not failures[0][1].unsuited):

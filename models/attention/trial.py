@@ -21,7 +21,8 @@ from models.transformer import Transformer
 
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
 """The most that any one head of any one token may be off. Rounding reaches a tenth of this, or less."""
-NEAR_TIE = 1.15
+NEAR_TIE = 1.5
+"""At small shapes a time is mostly that of starting the program, which varies by tens of percent."""
 DISTINCT_PAGES = 61
 """A cache is gigabytes, so its random pages repeat. A prime keeps a wrong page from looking like the right one."""
 
@@ -80,7 +81,7 @@ def _examine(runs: Sequence[Callable[[], Any]], references: Sequence[Callable[[]
     error = float(np.max([_error(*pair) for pair in zip(found, expected, strict=True)]))
     if not error <= TOLERANCE[expected[0].dtype.name]:
         return Finding(error=error, problem=f"its results are off by {error:.2g} of their size")
-    seconds = timeit.repeat(lambda: jax.block_until_ready([run() for run in runs]), number=1, repeat=3)
+    seconds = timeit.repeat(lambda: jax.block_until_ready([run() for run in runs]), number=1, repeat=10)
     return Finding(min(seconds), error)
 
 

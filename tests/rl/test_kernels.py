@@ -10,6 +10,7 @@ import pytest
 
 from experiments import runs
 from experiments.resuming.history import DEVICES
+from models.attention.trial import Finding
 from models.backend import JOBS
 from rl.policy import checked_parts, open_model
 from rl.run.workdir import locate
@@ -56,6 +57,14 @@ def test_auto_takes_the_fastest_that_passes_and_a_name_takes_its_kernel(monkeypa
     assert chosen() == ALL_XLA | {"decode": "triton"}
     assert not caplog.messages
     assert chosen(model__attention="cudnn") == ALL_XLA and "it needs other heads" in caplog.text
+
+
+@pytest.mark.parametrize(("ratio", "expected"), [(0.3, "triton"), (1.0, "triton"), (1.3, "triton"), (2.0, "xla")])
+def test_noise_in_the_times_does_not_change_the_kernel(monkeypatch, ratio, expected):
+    kernels.offer(monkeypatch.setitem, ["decode"], triton=kernels.Sound, cudnn=kernels.Unfit)
+    findings = {"xla": Finding(1e-4), "triton": Finding(ratio * 1e-4), "cudnn": Finding(problem="no", unsuited=True)}
+    monkeypatch.setattr("models.attention.trial.try_kernels", lambda *_: findings)
+    assert chosen() == ALL_XLA | {"decode": expected}
 
 
 def test_a_refusal_leaves_nothing_on_the_device(monkeypatch):
