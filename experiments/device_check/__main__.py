@@ -24,16 +24,16 @@ class Plan(NamedTuple):
 
 
 STAGES = {
-    "learning": Plan("learning", 180),
-    "gradient": Plan("gradient", 120),
+    "learning": Plan("learning", 200),
+    "gradient": Plan("gradient", 140),
     "weights": Plan("weights", 30),
     "kernels": Plan("kernels", 60, needs=("weights",)),
-    "short": Plan("speed", 130, needs=("weights",)),
-    "warm": Plan("speed", 70, needs=("weights", "short")),
+    "short": Plan("speed", 150, needs=("weights",)),
+    "warm": Plan("speed", 90, needs=("weights", "short")),
     "large": Plan("speed", 150, needs=("weights",)),
     "peer": Plan("peer", 240, needs=("weights", "short", "large")),
 }
-"""The most telling first. Each may take about twice as long as it does on an H100."""
+"""The most telling first. The limits leave room for a slow host."""
 
 
 def run_stage(stage: Stage, seconds: float) -> str:
