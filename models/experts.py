@@ -2,7 +2,9 @@
 
 A device sorts the tokens' choices by expert, and loops over tiles of those that fall on its own. The loop is as long as
 the choices require, so an expert that nobody chose is never read. `jax.lax.ragged_dot` would need room for the worst
-case, and on a CPU it multiplies every token by every expert. For the few tokens of a GPU's decoding, that is faster.
+case, and on a CPU it multiplies every token by every expert.
+
+A GPU's decoding has too few tokens to pay for the loop's turns, and takes `every_expert` at once instead.
 """
 
 from functools import partial

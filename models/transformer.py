@@ -67,7 +67,7 @@ class ExpertMatrices(nn.Module):
         inward = self.count, self.architecture.mlp_width, self.architecture.width
         outward = self.count, self.architecture.width, self.architecture.mlp_width
         shapes = {"gate_proj": inward, "up_proj": inward, "down_proj": outward}
-        if not self.is_initializing():  # The sampler passes a stack of all the layers', whose shapes `param` refuses.
+        if not self.is_initializing():  # A sampler may pass a stack of all the layers', whose shapes `param` refuses.
             return {name: self.get_variable("params", name) for name in shapes}
         normal = nn.initializers.lecun_normal(in_axis=2, out_axis=1, batch_axis=0)
         init: Any = nn.with_partitioning(normal, ("experts", None, None))

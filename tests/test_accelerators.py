@@ -115,10 +115,12 @@ def test_a_kernel_lowers_in_the_programs_of_its_jobs(platform, kernel, call):
 
 
 @pytest.mark.parametrize("model", ["7B", *map(slow, list(MODELS)[1:])])
-def test_no_program_but_the_optimisers_grows_with_the_layers(model):
+@pytest.mark.parametrize(("platform", "unrolled"), [("tpu", set()), slow("cuda", {"prefill", "decode"})])
+def test_only_the_optimiser_and_a_gpus_sampler_grow_with_the_layers(model, platform, unrolled):
     keys = ("packing.micro_batch", "2048"), ("sampling.cache_tokens", "65536")
-    few, many = (lowered("cuda", "long_7b", model, keys=keys, num_hidden_layers=layers) for layers in (8, 32))
-    assert {name for name in few if few[name].count("\n") != many[name].count("\n")} == {"empty state", "norm", "step"}
+    few, many = (lowered(platform, "long_7b", model, keys=keys, num_hidden_layers=layers) for layers in (8, 32))
+    grown = {name.rstrip(" 0123456789") for name in few if few[name].count("\n") != many[name].count("\n")}
+    assert grown == {"empty state", "norm", "step"} | unrolled
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,7 @@ def test_no_program_but_the_optimisers_grows_with_the_layers(model):
     [
         ("gpu", {"mesh__fsdp": 4, "mesh__tensor": 2}),
         ("tpu", {"mesh__fsdp": 8}),
+        ("tpu", {"mesh__fsdp": 4, "mesh__tensor": 2, "model__lora_rank": 4}),
         ("gpu", {"mesh__data": 2, "mesh__fsdp": 4, "model__remat": True, "model__lora_rank": 4}),
     ],
     ids=str,

@@ -40,6 +40,8 @@ PACKING = Packing(shared=128, micro_batch=256)
 """An episode is longer than a chunk."""
 TOLERANCE = 1e-4
 """Rounding stays well under this. Matmuls that round their operands, as a device's do by default, do not."""
+CLOSE_CHOICES = 0.01
+"""The most tokens, as a share, that rounding may send to other experts."""
 
 
 def run(stage: Stage) -> None:
@@ -63,9 +65,11 @@ def run(stage: Stage) -> None:
         "update_logp_error": float(np.abs(found.results - expected.results).max()),
         "gradient_error": float(np.max(jax.tree.leaves(jax.tree.map(_distance, found.grads, expected.grads)))),
     }
-    stage.add(**errors)
+    stage.add(**errors, rerouted=expected.rerouted)
     if not all(error < TOLERANCE for error in errors.values()):
         raise FloatingPointError(f"The device and the CPU must agree to {TOLERANCE}.")
+    if expected.rerouted is None or expected.rerouted > CLOSE_CHOICES:  # The replay would hide a wrong router.
+        raise FloatingPointError("The device's sampler must choose the experts that the CPU would.")
 
 
 def _on_the_cpu(network: Network, settings: Settings) -> Network:

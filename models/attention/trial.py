@@ -21,8 +21,9 @@ from models.transformer import Transformer
 
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05}
 """The most that any one head of any one token may be off. Rounding reaches a tenth of this, or less."""
-NEAR_TIE = 1.5
-"""At small shapes a time is mostly that of starting the program, which varies by tens of percent."""
+NEAR_TIE = 1.15
+JITTER = 2e-4
+"""Seconds by which starting a program varies. At small shapes, that is most of what is timed."""
 DISTINCT_PAGES = 61
 """A cache is gigabytes, so its random pages repeat. A prime keeps a wrong page from looking like the right one."""
 
@@ -170,4 +171,5 @@ def fastest(findings: Sequence[Mapping[str, Finding]], names: Sequence[str]) -> 
     """
     times = {name: [own[name].seconds for own in findings] for name in names}
     passed = {name: max(filter(None, seconds)) for name, seconds in times.items() if all(seconds)}
-    return next((name for name, seconds in passed.items() if seconds <= NEAR_TIE * min(passed.values())), XLA)
+    best = min(passed.values(), default=0)
+    return next((name for name, seconds in passed.items() if seconds <= max(NEAR_TIE * best, best + JITTER)), XLA)

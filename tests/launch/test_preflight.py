@@ -109,7 +109,7 @@ def test_the_plan_counts_the_bytes_that_a_device_really_holds(monkeypatch, kind,
 def test_every_program_is_compiled_for_all_the_devices(rank):
     found = check("smoke", mesh__tensor=2, model__lora_rank=rank)
     assert found["fits"] and not found["advice"] and found["compile_s"] > 0
-    assert {name.partition("/")[0] for name in found["programs"]} == {"gradient", "optimizer", "prefill", "decode"}
+    assert {name.split("/")[0] for name in found["programs"]} == {"gradient", "optimizer", "copy", "prefill", "decode"}
     assert {program["devices"] for program in found["programs"].values()} == {4}
     assert found["pallas"] is False
     assert "An estimate, not a measurement" in preflight.describe("v5e:2x2", found)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +124,7 @@ def test_the_gradients_of_adapters_are_those_of_torch(folder, tmp_path, family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("gemma3", "gpu"), ("gemma3", "tpu"), ("qwen3_moe", "gpu"), ("qwen3_5_moe", "gpu"), ("qwen3_5", "tpu")],
+    [*itertools.product(["gemma3", "qwen3_5_moe"], ["gpu", "tpu"]), ("qwen3_moe", "gpu"), ("qwen3_5", "tpu")],
 )
 def test_an_accelerators_programs_match_torch_too(folder, tmp_path, monkeypatch, kind):
     monkeypatch.setenv(REHEARSAL, kind)

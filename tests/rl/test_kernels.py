@@ -59,10 +59,12 @@ def test_auto_takes_the_fastest_that_passes_and_a_name_takes_its_kernel(monkeypa
     assert chosen(model__attention="cudnn") == ALL_XLA and "it needs other heads" in caplog.text
 
 
-@pytest.mark.parametrize(("ratio", "expected"), [(0.3, "triton"), (1.0, "triton"), (1.3, "triton"), (2.0, "xla")])
-def test_noise_in_the_times_does_not_change_the_kernel(monkeypatch, ratio, expected):
-    kernels.offer(monkeypatch.setitem, ["decode"], triton=kernels.Sound, cudnn=kernels.Unfit)
-    findings = {"xla": Finding(1e-4), "triton": Finding(ratio * 1e-4), "cudnn": Finding(problem="no", unsuited=True)}
+@pytest.mark.parametrize(
+    ("xla_ms", "own_ms", "expected"), [(0.2, 0.35, "triton"), (8, 8.8, "triton"), (0.2, 0.5, "xla"), (8, 11, "xla")]
+)
+def test_a_kernel_gives_way_to_the_xla_path_only_by_more_than_noise(monkeypatch, xla_ms, own_ms, expected):
+    kernels.offer(monkeypatch.setitem, ["decode"], triton=kernels.Sound)
+    findings = {"xla": Finding(xla_ms / 1e3), "triton": Finding(own_ms / 1e3)}
     monkeypatch.setattr("models.attention.trial.try_kernels", lambda *_: findings)
     assert chosen() == ALL_XLA | {"decode": expected}
 

@@ -32,9 +32,9 @@ H100_PEAK = 800e12
 
 
 @pytest.fixture
-def scanned(monkeypatch):
+def scanned(monkeypatch, request):
     tiny.policy()
-    monkeypatch.setenv(REHEARSAL, "gpu")
+    monkeypatch.setenv(REHEARSAL, getattr(request, "param", "gpu"))
     return load_policy(tiny.settings(**ON_XLA))
 
 
@@ -59,6 +59,7 @@ def count_waits(monkeypatch):
     return waits
 
 
+@pytest.mark.parametrize("scanned", ["gpu", "tpu"], indirect=True)
 def test_it_gives_the_cpus_episodes_and_gradient(scanned):
     found, expected = (policy.sample(tiny.Chatter, tiny.TASKS[:2], 4, seed=0) for policy in (scanned, tiny.policy()))
     assert tiny.tokens(found) == tiny.tokens(expected) and tiny.gap(scanned, found) < 1e-4
