@@ -86,9 +86,12 @@ def test_300_steps_survive_faults_an_outage_and_ten_kills(tmp_path, monkeypatch)
     for step in range(1, 301):
         for episode in rl.load_episodes(tmp_path, step):
             calls = [call for turn in episode.turns for call in turn.calls if call.name == "look" and call.args]
-            injected.update(fault(episode.task.id, *call.args.values()) for call in calls)
-            injected["invalid"] += step in OUTAGE and any(call.error is None for call in calls)
-    counted = {kind: sum(row[f"faults/{kind}"] for row in rows) for kind in ("timeout", "raised", "clipped", "invalid")}
+            faults = [fault(episode.task.id, *call.args.values()) for call in calls]
+            injected.update(faults)
+            is_unjudged = step in OUTAGE and any(call.error is None for call in calls)
+            injected["invalid"] += is_unjudged or "unavailable" in faults
+    kinds = "unavailable", "raised", "clipped", "invalid"
+    counted = {kind: sum(row[f"faults/{kind}"] for row in rows) for kind in kinds}
     print(f"calls without a fault: {injected[None]}; faults: {counted}; MB at steps 190 and 295: {memory}")
     assert counted == {kind: injected[kind] for kind in counted}
     assert min(counted.values()) > 10

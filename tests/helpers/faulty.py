@@ -13,13 +13,14 @@ TIMEOUT = 1.5
 
 
 def fault(task_id, key):
-    return {0: "timeout", 1: "raised", 2: "clipped"}.get(zlib.crc32(f"{task_id} {key}".encode(errors="replace")) % 60)
+    draw = zlib.crc32(f"{task_id} {key}".encode(errors="replace")) % 60
+    return {0: "unavailable", 1: "raised", 2: "clipped"}.get(draw)
 
 
 def look(key: str, *, task_id: str) -> str:
     """Looks a key up."""
     kind = fault(task_id, key)
-    if kind == "timeout":
+    if kind == "unavailable":
         time.sleep(20 * TIMEOUT)
     if kind == "raised":
         raise RuntimeError("injected")
