@@ -9,8 +9,7 @@ from experiments.benchmark.workloads import WORDS, Noise, Workload, noise_reques
 from experiments.device_check.stage import Stage
 from experiments.resuming import devices
 from models.backend import BACKENDS
-from models.huggingface import ModelFiles
-from models.scratch import scratch_config, scratch_tokenizer
+from models.huggingface import scratch_files
 from models.sharding import make_mesh, shardings
 from rl.defaults import make_packer
 from rl.policy import load_policy, play
@@ -46,8 +45,8 @@ CLOSE_CHOICES = 0.01
 
 def run(stage: Stage) -> None:
     stage.check_device(jax.default_backend())
-    tokenizer = scratch_tokenizer(WORDS)
-    files = ModelFiles(scratch_config(tokenizer, layers=4, width=64) | HYBRID_WITH_EXPERTS, {}, tokenizer, None)
+    plain = scratch_files(layers=4, width=64, words=WORDS)
+    files = replace(plain, config=plain.config | HYBRID_WITH_EXPERTS)
     settings = WORKLOAD.settings(Settings(model=Model(dtype="float32"), mesh=Mesh(fsdp=1)))
     settings = replace(settings, packing=PACKING)
     policy = load_policy(settings, files)
