@@ -16,6 +16,7 @@ from flax.traverse_util import flatten_dict
 
 from experiments import cli
 from experiments.outputs.charts import Rows, kinds_by_column, scores, sections
+from experiments.outputs.reach import reaches
 from experiments.resuming import history
 from experiments.resuming.stored_config import credit_name
 from experiments.viewer import render, tagged_view, view
@@ -159,6 +160,7 @@ def write_report(workdir: str | os.PathLike, *, by: Sequence[str] = (), steps: C
         code=[version for version in history.CODE.read(path) if version["changed"]],
         rates=history.CHANGES.read(path),
         sections=sections(rows, largest),
+        reaches=reaches(rows),
         batches={SPLITS[split]: (own, write_pages(path, own, steps)) for split, own in batches.items() if own},
         views=list(_views(path, config["credit"])),
     )

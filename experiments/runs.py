@@ -164,9 +164,10 @@ def load_with_warnings(
     transformed = (key for key in ("optimizer", "critic") if getattr(settings, key).transform)
     for_training = for_training and all(trained.get(key) == hashes.get(key) for key in transformed)
     for_training = for_training and not (settings.sampling.staleness and "batch.tasks" in changes)
-    # Another credit or curriculum starts a memory of its own, as does a curriculum over other tasks.
-    anew = {"memory": state.memory} if "credit" in changes else {}
-    if any(key.partition(".")[0] in ("curriculum", "suite", "data") for key in changes):
+    # Another credit or curriculum starts a memory of its own, as does one over other tasks or seats.
+    sections = {key.partition(".")[0] for key in changes}
+    anew = {"memory": state.memory} if sections & {"credit", "suite", "data", "seats"} else {}
+    if sections & {"curriculum", "suite", "data"}:
         anew["curriculum"] = state.curriculum
     like = state.replace(**dict.fromkeys(anew))
     found = checkpoints.restore(locate(workdir), like, Model(**stored["model"]).stores_base, for_training, step)

@@ -275,7 +275,7 @@ class Settings:
     data: Mapping[str, Any] = field(default_factory=lambda: {"path": None})
     seed: int = 0
     steps: int = 100
-    credit: str | Callable = "reward_to_go"
+    credit: str | Callable = "fitted"
     curriculum: object = None
     stages: tuple[Callable, ...] = ()
     annotate: tuple[Callable, ...] = ()

@@ -1,6 +1,6 @@
 """The plain on-policy step: `train_step`, and the parts that it calls. `rl/trainer.py` adds extensions to them.
 
-It is GRPO's step, with the config's credit and loss. The default credit is `reward_to_go`, and `grpo_mr` is GRPO's own.
+It is GRPO's step, with the config's credit and loss. GRPO's own credit is `grpo_mr`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

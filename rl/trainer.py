@@ -152,8 +152,9 @@ class Trainer(BaseTrainer):
         """Returns the advantages that a step would train on: the config's credit, whitened if it rests on a critic.
 
         There is one array for each episode, with an entry for each policy token. A credit with a memory needs the
-        `state` that holds it, and raises a ValueError without one. A credit that reads a critic's values needs episodes
-        from `with_values`.
+        `state` that holds it, and all hosts must then call this together. Without one, the default credit is
+        `reward_to_go`, and any other raises a ValueError. A credit that reads a critic's values needs episodes from
+        `with_values`.
         """
         return self._whitened(episodes, self.assign_credit(state, episodes))
 
@@ -228,7 +229,8 @@ class Trainer(BaseTrainer):
 
         Returns each episode's advantages, not yet whitened. `state` may be None unless the credit has a memory.
         """
-        credit = partial(self.compute_advantages, memory_of=self._memory.lookup(state) if self._memory else None)
+        memory_of = self._memory.lookup(state, episodes) if self._memory else None
+        credit = partial(self.compute_advantages, memory_of=memory_of)
         return games.credit_by_seat(self.settings, credit, episodes) if self.settings.seats else credit(episodes)
 
     def batch_metrics(self, state: State, episodes: Sequence[Episode]) -> Metrics:

@@ -154,6 +154,7 @@ class Episode:
         seat: In a game, the seat that it was played from. The episodes of one play share `group` and `sample`.
         last_state: The state in which it ran out of turns or context, if its environment named one.
         timed_out: The function whose missed deadline is its `error`. This is not stored.
+        sketches: The sampler's sketch of each turn's gradient, [turns, D]. They are not stored either.
     """
 
     task: Task
@@ -173,6 +174,7 @@ class Episode:
     fault: Whose | None = None
     last_state: str | None = None
     timed_out: str | None = dataclasses.field(default=None, metadata={"stored": False})
+    sketches: np.ndarray | None = dataclasses.field(default=None, repr=False, metadata={"stored": False})
 
     @property
     def valid(self) -> bool:
@@ -261,7 +263,7 @@ class Episode:
         return Transcript(self.task, self.turns, self.end)
 
     def to_json(self) -> dict[str, Any]:
-        """Returns plain data, which `from_json` reads back. It leaves out `timed_out`, `routes` and `top`.
+        """Returns plain data, which `from_json` reads back. It leaves out the fields that are not stored.
 
         In free-form data such as `task.info`, tuples and arrays come back as lists, and keys and any values that JSON
         cannot hold come back as strings.

@@ -76,6 +76,7 @@ class TokenRollout(Rollout):
         self._tools_shown: Schemas = ()
         self._versions = array("i")
         self._routes_version: int | None = None
+        self._sketches: dict[int, np.ndarray] = {}
 
     @property
     def context(self) -> list[int]:
@@ -207,6 +208,10 @@ class TokenRollout(Rollout):
         """Records the sampler's top-k ids and log-probs, each [tokens, k], for the tokens of the next `extend`."""
         self.segments[-1]["top"].append((ids.copy(), logp.copy()))  # A view would keep the whole batch alive.
 
+    def add_sketch(self, sketch: np.ndarray) -> None:
+        """Adds the sketch of the tokens of the next `extend` to that of their turn."""
+        self._sketches[len(self.turns)] = self._sketches.get(len(self.turns), 0) + sketch
+
     def shorten(self, text: str) -> str:
         """Cuts a text to `sampling.max_result_tokens` of the policy's tokens. A cut counts in `Episode.clipped`."""
         clipped = self.chat.clip(text, self.limits.max_result_tokens)
@@ -217,7 +222,8 @@ class TokenRollout(Rollout):
         """Sets and returns `episode`, with its segments. Any versions from `extend` become its annotation "version"."""
         segments = tuple(Segment.of({**s, "text": self.chat.decode_each(s["tokens"])}) for s in self.segments)
         fields |= {"branch": self.branch, "probe": self.probe, "segments": segments, "clipped": self._clipped}
-        episode = super().finish(end, outcome, **fields)
+        sketches = np.stack(list(self._sketches.values())) if self._sketches else None
+        episode = super().finish(end, outcome, sketches=sketches, **fields)
         self.episode = episode.annotated("version", "token", self._versions) if self._versions else episode
         return self.episode
 
@@ -230,6 +236,7 @@ class TokenRollout(Rollout):
         twin = copy.copy(self)
         twin.env, twin.job, twin.reply, twin._hash = EnvRunner(), None, [], self._hash.copy()
         twin.turns, twin._turn_ends, twin._versions = self.turns[:], self._turn_ends[:], self._versions[:]
+        twin._sketches = dict(self._sketches)
         twin.segments = [{name: values[:] for name, values in segment.items()} for segment in self.segments]
         self.env.copies.append(twin.env)
         return twin

@@ -1,7 +1,7 @@
 """SQuAD as a search task: short questions, and the sentences of all its paragraphs as the corpus."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import sentencex
 from etils import epath
@@ -28,18 +28,32 @@ def squad(path: str | None = None, split: str = "test") -> Suite:
         path: A file in the official JSON format. With none, the v1.1 development set comes through TFDS.
         split: "test", or "dev" to tune on articles taken out of the training part.
     """
+    questions, paragraphs = read_squad(path)
+    tasks = [Task(q.id, q.question, q.answers, {"article": q.info["article"]}) for q in questions]
+    train, held = split_tasks(tasks, lambda task: task.info["article"], split, 1 / 4)
+    return search_suite(train, held, sentence_index(paragraphs).tool(), match=squad_match)
+
+
+def read_squad(path: str | None) -> tuple[list[Task], list[str]]:
+    """Reads a file in SQuAD's JSON format, or with no `path` the v1.1 development set through TFDS.
+
+    Returns:
+        The questions of up to 14 words that have an answer of up to 3, each with its "article" and "paragraph" in
+            `info`, and all the paragraphs. Both are sorted, so the order of the file does not matter.
+    """
     rows = sorted(_read(path) if path else _from_tfds())
-    tasks = [
-        Task(id, question.strip(), tuple(dict.fromkeys(answers)), {"article": title})
-        for title, _, id, question, answers in rows
+    questions = [
+        Task(id, question.strip(), tuple(dict.fromkeys(answers)), {"article": title, "paragraph": paragraph})
+        for title, paragraph, id, question, answers in rows
         if answers and len(question.split()) <= 14 and len(answers[0].split()) <= 3
     ]
-    train, held = split_tasks(tasks, lambda task: task.info["article"], split, 1 / 4)
-    paragraphs = dict.fromkeys(paragraph for _, paragraph, *_ in rows)
-    sentences = (
-        part.strip() for paragraph in paragraphs for part in sentencex.segment("en", paragraph) if part.strip()
-    )
-    return search_suite(train, held, Index.build(sentences).tool(), match=squad_match)
+    return questions, list(dict.fromkeys(paragraph for _, paragraph, *_ in rows))
+
+
+def sentence_index(paragraphs: Iterable[str]) -> Index:
+    """Returns a search index of the sentences of some paragraphs."""
+    sentences = (part.strip() for paragraph in paragraphs for part in sentencex.segment("en", paragraph))
+    return Index.build(filter(None, sentences))
 
 
 def _read(path: str) -> Iterator[Row]:

@@ -238,7 +238,7 @@ def steps(
     noise = Noise(chat, workload)
     brief = Noise(chat, replace(workload, turns=min(workload.turns, 2), reply=min(workload.reply, 4), spread=0))
     lengths = set((workload.system + workload.task + workload.own_tokens()).tolist())
-    suite = Suite((), (), partial(NoiseEnv, noise, 0))
+    suite = Suite([Task("noise", "")], (), partial(NoiseEnv, noise, 0))  # A credit has a memory only for tasks.
     trainer = _ScriptedTrainer(settings, suite, policy, noise)
     state = trainer.start(policy)
     del policy  # The state's weights replace these.
@@ -264,10 +264,10 @@ def steps(
             if update:
                 episodes = episodes if is_whole else episodes[:2]
                 if short_first and repeat == 1 and not settings.critic.level:
-                    trainer.advantages(episodes)  # Credit compiles for the size of a group, which is new in this step.
+                    trainer.advantages(episodes, state)  # Credit compiles for the size of a batch, which is new here.
                 with measuring(whole="learn") as spent:
                     episodes = trainer.with_values(state, episodes) if settings.critic.level else episodes
-                    credited = with_advantages(episodes, trainer.advantages(episodes))
+                    credited = with_advantages(episodes, trainer.advantages(episodes, state))
                     state, learned = trainer.update_weights(state, credited)
                     state = state.replace(step=state.step + 1)
                 row |= {"step_s": seconds + spent.pop("time/learn"), "logp_gap": learned["logp_gap"]}

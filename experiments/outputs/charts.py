@@ -45,6 +45,7 @@ HACKING = {
     "no_signal": "share of groups whose advantages are all 0",
 }
 NOT_SCORES = {*HEALTH, *HACKING, "tasks", "design", "unscored", "episodes", "turns", "logp_rewarded"}
+LAG_METRICS = r"(.+/)?(lag_\d+|lags|later|outcome)"
 PHASES = ("compile", "prefill", "decode", "tools", "reward_models", "update")
 
 
@@ -97,6 +98,8 @@ def _panels(own_rows: Rows, later: Rows) -> dict[str, list[dict[str, Any] | None
 
     rewards = sorted(family("rewards/") | family("eval/rewards/") | family("eval_sampled/rewards/"))
     remembered = {name: key for name, key in family("credit/").items() if any(row.get(key) for row in rows)}
+    if any(name.endswith("lag_0") for name in remembered):  # These have a picture of their own.
+        remembered = {name: key for name, key in remembered.items() if not re.fullmatch(LAG_METRICS, name)}
     seats = dict.fromkeys(name.partition("/")[0] for name in family("seat/"))
     ends = {name: key for name, key in family("end/").items() if any(row.get(key) for row in rows)}
     return {

@@ -12,9 +12,11 @@ from ml_collections import ConfigDict
 from experiments import runs
 from experiments.compare import Arm, compare
 from experiments.comparison import summary
+from experiments.config import changed
 from experiments.configs import lab
 from rl import State, Trainer, load_metrics
 from rl.credit import Group, mt_grpo
+from rl.settings import Settings
 from rl.storage.workdir import locate, replace
 
 
@@ -23,6 +25,11 @@ def lab_config() -> ConfigDict:
     config = lab.get_config()
     config.eval.update(every=0, sampled_tasks=0)
     return config
+
+
+def with_unbiased_default(config: ConfigDict) -> ConfigDict:
+    """Returns a config with `reward_to_go` in place of the default credit, for a study that is not about credit."""
+    return changed(config, {"credit": "reward_to_go"}) if config.credit == Settings.credit else config
 
 
 def train(config: ConfigDict, workdir: Path, seeds: int, arms: Mapping[str, Arm], keys: Sequence[str]) -> list[dict]:

@@ -31,15 +31,6 @@ def by_seed(values: Iterable[float], digits: int = 2) -> str:
     return " ".join(f"{value:.{digits}f}" for value in values)
 
 
-def before_and_after(arms: summary.Arms, key: str, title: str, digits: int) -> str:
-    """Formats a table of each arm's first and last value of a metric."""
-    lines = [["Arm", title, "After", "By seed"]]
-    for label, arm in arms.items():
-        before, after = at(arm, key, 0), at(arm, key)
-        lines.append([label, summary.interval(before, digits), summary.interval(after, digits), by_seed(after, digits)])
-    return summary.markdown(lines)
-
-
 def new_figure(size: tuple[float, float], caption: str, **grid: Any) -> tuple[Figure, list[Axes]]:
     """Returns a figure with a caption below it, and its empty panels. `grid` goes to `Figure.subplots`."""
     figure = Figure(figsize=size, layout="constrained")
@@ -59,12 +50,6 @@ def curves_figure(arms: summary.Arms, keys: Sequence[str], titles: Sequence[str]
         panel.set_title(title)
     summary.add_legend(figure, arms)
     return figure
-
-
-def draw_seeds(panel: Axes, arm: Runs, key: str) -> None:
-    """Draws a line for each seed."""
-    steps, values = summary.by_step(arm, key)
-    panel.plot(steps, values.T, color=summary.COLOURS[0], alpha=0.6, linewidth=1)
 
 
 def plain_ticks(axis: Axis, ticks: Sequence[int]) -> None:

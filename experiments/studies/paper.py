@@ -5,20 +5,19 @@ measure is the mean exact match of the training episodes, which also shows which
 the control: it normalises the rewards apart, as `mt_grpo` does, but pays every turn alike.
 """
 
-from functools import partial
-
 import numpy as np
 from ml_collections import ConfigDict
 
 from experiments.comparison import summary
 from experiments.configs import squad
-from experiments.studies.arms import train
 from experiments.studies.drawing import Drawing, Runs, at, by_seed, curves_figure, mean_over_steps
+from experiments.studies.protocol import Protocol
 
 SEEDS = 5
 ARMS = {name: name for name in ("grpo_or", "grpo_mr", "grpo_separate", "mt_grpo")}
 SCORES = ("tool_use", "retrieval_hit", "squad_match")
 CURVES = (*SCORES, "end/turns")
+PROTOCOL = Protocol(ARMS, "eval/squad_match", curves=[prefix + name for prefix in ("", "eval/") for name in CURVES])
 
 
 def get_config() -> ConfigDict:
@@ -29,7 +28,7 @@ def get_config() -> ConfigDict:
     return config
 
 
-run = partial(train, arms=ARMS, keys=[prefix + name for prefix in ("", "eval/") for name in CURVES])
+run = PROTOCOL.run
 
 
 def draw(runs: Runs) -> Drawing:

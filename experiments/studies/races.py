@@ -63,10 +63,17 @@ def get_config() -> ConfigDict:
     return config
 
 
-def run(config: ConfigDict, workdir: Path, seeds: int, tasks: ByName, credits: ByName = CREDITS) -> list[dict]:
-    """Races every credit on each task."""
+def run(
+    config: ConfigDict,
+    workdir: Path,
+    seeds: int,
+    tasks: ByName,
+    credits: ByName = CREDITS,
+    tuning: Mapping[str, range] = {},
+) -> list[dict]:
+    """Races every credit on each task. `tuning` has the seeds to tune on, for any task that takes other ones."""
     track = Races(config, workdir.with_name("races"), credits)
-    return [one for dials in tasks.values() for one in track.of_every_credit(dials, seeds)]
+    return [one for name, dials in tasks.items() for one in track.of_every_credit(dials, seeds, tuning.get(name))]
 
 
 class Races:
@@ -76,11 +83,11 @@ class Races:
         self._config, self._folder, self._credits = config, folder, credits
         self.start = functools.cache(self._warm_up)
 
-    def of_every_credit(self, dials: Mapping[str, Any], seeds: int) -> list[dict]:
+    def of_every_credit(self, dials: Mapping[str, Any], seeds: int, tuning: range | None = None) -> list[dict]:
         """Returns a record for each credit and seed on one task. An unsolved run counts with all its episodes."""
         found = []
         for label in self._credits:
-            rate = self._credits[label].get("optimizer.learning_rate") or self._tuned_rate(dials, label)
+            rate = self._credits[label].get("optimizer.learning_rate") or self._tuned_rate(dials, label, tuning)
             for seed in range(self._config.seed, self._config.seed + seeds):
                 result = self._result(dials, label, rate, seed, "test")
                 found.append({"label": label, "seed": seed, "dials": dict(dials), "rate": rate, **result})
@@ -95,14 +102,14 @@ class Races:
         _, state = warmed_up(self.config_for({"horizon": 32}, {"seed": seed, "critic.level": critic}))
         return jax.device_get(state)
 
-    def _tuned_rate(self, dials: Mapping[str, Any], label: str) -> float:
+    def _tuned_rate(self, dials: Mapping[str, Any], label: str, seeds: range | None) -> float:
         """Doubles or halves the rate for as long as the tuning seeds then need fewer episodes.
 
         A high rate can lock a wrong move in. So a rate's trial ends at its first unsolved seed. The longer trial wins.
         """
 
         def cost(rate: float) -> tuple[int, float]:
-            results = (self._result(dials, label, rate, seed, "dev") for seed in TUNING_SEEDS)
+            results = (self._result(dials, label, rate, seed, "dev") for seed in seeds or TUNING_SEEDS)
             solved = list(itertools.takewhile(lambda result: result["solved"], results))
             return -len(solved), sum(math.log(result["episodes"]) for result in solved)
 

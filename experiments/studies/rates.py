@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from experiments import runs
 from experiments.comparison import paired, summary
 from experiments.config import changed, load_config
-from experiments.studies.arms import kept, warmed_up
+from experiments.studies.arms import kept, warmed_up, with_unbiased_default
 from experiments.studies.drawing import Drawing, Runs, new_figure
 from rl import State
 
@@ -61,6 +61,7 @@ def every_arm(task: str, seed: int, split: str = "test") -> list[dict]:
     """A record for each arm, all from one warm-up."""
     race = TASKS[task]
     config = changed(load_config(task), {"seed": seed, "steps": race.steps, "data.split": split})
+    config = with_unbiased_default(config)
     config.eval.sampled_tasks = 64 if race.split == "eval_sampled" else 0
     start, found = jax.device_get(warmed_up(config)[1]), dict[str, dict]()
     for label, factor in ARMS.items():

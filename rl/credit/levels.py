@@ -42,9 +42,10 @@ class Credit:
         target: `(group) -> [G, T]`, what a value function should have predicted at each token. Only a credit whose
             baseline is a value has one, and only such a credit gives an advantage to an episode alone in its group.
         init: `() -> memory`, any pytree of arrays. The levels find it in `group.memory`, and checkpoints hold it.
-        update: `(memory, groups) -> memory`, after each step's advantages. `groups` has a leading axis over tasks.
+        update: `(memory, groups) -> memory`, once for each batch. `groups` has a leading axis over tasks.
         metrics: `(memory) -> {name: number}`, logged after each step as `credit/NAME`.
         sketch: With D, `update` gets the annotation "sketch" [G, K, D], a random projection of each turn's gradient.
+        updates_first: The levels get the memory from after `update`, so that it already holds their own batch.
     """
 
     trajectory: Callable[[Group], Array]
@@ -55,6 +56,7 @@ class Credit:
     update: Callable[[Any, Group], Any] | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
     metrics: Callable[[Any], Mapping[str, Any]] | None = dataclasses.field(default=None, metadata=_STORED_IF_SET)
     sketch: int = dataclasses.field(default=0, metadata=_STORED_IF_SET)
+    updates_first: bool = dataclasses.field(default=False, metadata=_STORED_IF_SET)
 
     def __post_init__(self) -> None:
         """Raises a ValueError if a field is not a function, or if the fields do not go together."""
@@ -63,7 +65,8 @@ class Credit:
             if isinstance(level, Credit) or not (callable(level) or (level is None and not is_level)):
                 example = f", such as mt_grpo().{name}" if is_level else ""
                 raise ValueError(f"Credit.{name} is {level!r}; expected a function{example}.")
-        if (self.init or self.update or self.metrics or self.sketch) and not (self.init and self.update):
+        has_memory = self.init or self.update or self.metrics or self.sketch or self.updates_first
+        if has_memory and not (self.init and self.update):
             raise ValueError("A credit with a memory needs both Credit.init and Credit.update.")
         if self.init and self.target:
             raise ValueError("A credit cannot have both a memory and a Credit.target.")

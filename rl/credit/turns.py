@@ -62,7 +62,7 @@ def tree_mt_grpo(alpha: float = 1.0) -> Credit:
 
 def by_siblings(group: Group, advantage: Float[Array, "G"], *, alpha: float) -> Float[Array, "G K"]:
     """Returns `tree_mt_grpo`'s advantage for each turn, given each episode's `advantage` in the place of `z(R)`."""
-    reached, position = group.turn_mask(), _positions(group)
+    reached, position = group.turn_mask(), positions(group)
     node = position if group.node is None else group.node
     parent = jnp.roll(node, 1, axis=1).at[:, 0].set(-1)
     once = reached & (position == pool("max", position, reached, node))
@@ -74,7 +74,7 @@ def by_siblings(group: Group, advantage: Float[Array, "G"], *, alpha: float) -> 
 
 
 def reward_to_go(gamma: float = 1.0) -> Credit:
-    """Makes REINFORCE with the reward to go, and the group's mean at each turn as its baseline. This is the default.
+    """Makes REINFORCE with the reward to go, and the group's mean at each turn as its baseline.
 
         G_k = sum_{l >= k} gamma^(l - k) r_l + gamma^(n - k) R
         A_k = G_k - mean(G_k)
@@ -125,7 +125,7 @@ def by_state(group: Group, advantage: Float[Array, "G"], *, weight: float, gamma
 
 def states_of(group: Group) -> Int[Array, "G K"]:
     """Returns `group.state`. If that is None, the first turns share one state, and every other turn has its own."""
-    return _positions(group).at[:, 0].set(0) if group.state is None else group.state
+    return positions(group).at[:, 0].set(0) if group.state is None else group.state
 
 
 def fork_values() -> Credit:
@@ -216,6 +216,6 @@ def _absolute(group: Group) -> Group:
     return group.replace(turn_rewards=turn_rewards, outcome_rewards=outcome_rewards)
 
 
-def _positions(group: Group) -> Int[Array, "G K"]:
+def positions(group: Group) -> Int[Array, "G K"]:
     """Returns a different id for every turn of every episode."""
     return jnp.arange(len(group.turn) * group.num_turns).reshape(-1, group.num_turns)

@@ -26,6 +26,7 @@ from models.weights import checksum, place_weights
 from rl import hosts
 from rl.state import Critic, Player, State, free
 from rl.storage.evaluations import best_checkpoint, best_steps
+from rl.storage.migration import migrated_memory
 from rl.storage.workdir import FORMAT, check_format, is_remote, replace, retried
 from rl.update.optimizer import RateControl
 from sampling.settings import SHARED
@@ -338,20 +339,39 @@ def _read_step(path: epath.Path, like: dict[str, Any], model: Transformer) -> di
             f"{path} holds {', '.join(about['checksums'])}, and this config needs {missing[0]}. For another kind of "
             "optimiser, loss or seat, choose a new --workdir, and start it from this one with model.init."
         )
-    wanted = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like), partial_restore=True)
+    stored = like | _stored_memories(path, like.keys() & MEMORIES.keys())
+    wanted = ocp.args.PyTreeRestore(stored, ocp.checkpoint_utils.construct_restore_args(stored), partial_restore=True)
     arrays = _read_item(path, "arrays", wanted)
     if any(checksum(part) != about["checksums"][name] for name, part in arrays.items()):
         raise Damaged("its checksum is wrong")
     for name in like.keys() & MEMORIES.keys():
+        in_order = [np.asarray(arrays[name][number]) for number in sorted(arrays[name], key=int)]
+        arrays[name] = {str(number): array for number, array in enumerate(migrated_memory(in_order))}
         if jax.tree.map(jnp.shape, like[name]) != jax.tree.map(jnp.shape, arrays[name]):
             raise ValueError(f"The {name} in {path} has other shapes than this config's. Choose a new --workdir.")
     return arrays
 
 
+def _stored_memories(path: epath.Path, names: Collection[str]) -> dict[str, Any]:
+    """Returns zeros in the stored shapes of some `MEMORIES`, whose layout may be an earlier release's."""
+    if not names:
+        return {}
+    with _reading(path):
+        stored = ocp.PyTreeCheckpointHandler().metadata(path / "arrays")
+        return {name: {key: np.zeros(own.shape, own.dtype) for key, own in stored[name].items()} for name in names}
+
+
 def _read_item(path: epath.Path, name: str, wanted: Any) -> Any:
-    reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
-    try:
+    with _reading(path):
+        reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
         return reader.restore(path, ocp.args.Composite(**{name: wanted}))[name]
+
+
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
+    """Turns an error in reading a checkpoint into `Damaged` if its files are at fault, and else into an `OSError`."""
+    try:
+        yield
     except Exception as error:
         if _shows_damage(_root_cause(error)):
             raise Damaged(_in_brief(error)) from error

@@ -1,13 +1,16 @@
-"""Reads the configs, metrics and results that earlier releases stored."""
+"""Reads the configs, memories, metrics and results that earlier releases stored."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envs.masking import masked_config
+import numpy as np
 
-DEFAULTS = 3
+from envs.masking import masked_config
+from rl.credit.lags import fitted, no_evidence
+
+DEFAULTS = 4
 """The version of the config's defaults. Raise it when one changes: older runs then resume from their stored values."""
 MOVED = {
     "envs.matching": "envs.rewards",
@@ -37,7 +40,25 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
         config |= {section: {"step_limit": None, **config.get(section, {})} for section in ("optimizer", "warmup")}
         if config["loss"].get("mismatch_cap") is None:
             config["loss"]["mismatch_cap"] = 2.0 if config["sampling"].get("staleness") else 0
+    fields = config["credit"].get("kwargs", {}) if isinstance(config.get("credit"), dict) else {}
+    if config["defaults"] < 4 and fields.get("sketch") == 64 and "rl.credit.lags.with_evidence" in str(fields):
+        fields |= {"sketch": fitted().sketch, "updates_first": True}
     return config
+
+
+def migrated_memory(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Brings the arrays of a credit's memory, in their stored order, to today's layout.
+
+    `fitted` once held four: sums of sketches [64, J, 64], `products`, `next_fold` and `weights`. The last three are
+    kept. The sketches were of another gradient than the sampler's, so that part of the evidence begins anew.
+    """
+    found: list[np.ndarray] = []
+    for array in arrays:
+        found.append(array)
+        terms = array.size
+        if terms > 2 and [own.shape for own in found[-4:]] == [(64, terms, 64), (terms, terms), (), (terms,)]:
+            found[-4:-3] = map(np.asarray, no_evidence(lags=terms - 2)[:2])
+    return found
 
 
 def migrated_result(run: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from models.head import project
 from models.sharding import constrain, shards, spec
 from models.transformer import Params, Transformer
 from sampling.engine.next_token import STOPPED, TOP, SamplingParams, sample, top_logprobs
+from sampling.engine.sketch import SKETCH, token_sketches
 
 Pool = dict[str, list[Any]]
 """The cache: for each kind of layer, a list with each such layer's pages of keys and values, or its recurrent states.
@@ -89,6 +90,7 @@ class DecodeOutput:
         entropy: The entropy of the same distribution.
         count: How many tokens each row sampled.
         stop_state: Each row's state in the stop automaton afterwards, which is `STOPPED` if its turn has ended.
+        sketch: The sum of the `token_sketches` of each row's tokens.
         routes: The experts of each step's input token, in a mixture of experts.
         top: The ids and log-probs of each step's `TOP` likeliest tokens, if they were asked for.
     """
@@ -98,6 +100,7 @@ class DecodeOutput:
     entropy: Float[Array, "B steps"]
     count: Int[Array, "B"]
     stop_state: Int[Array, "B"]
+    sketch: Float[Array, "B D"]
     routes: Routes | None
     top: tuple[Int[Array, "B steps K"], Float[Array, "B steps K"]] | None
 
@@ -240,13 +243,15 @@ def decode(
         state_indices = jnp.where(n == 0, batch.state_indices, batch.state_indices[:, 1:])
         inputs = ForwardBatch(batch.page_table, state_indices, token[:, None], position[:, None])
         x, pool, routes = _forward(model, weights, pool, inputs)
-        logits = project(weights[model.head_name], model.norm(weights, x[:, 0]), jnp.float32)
+        hidden = model.norm(weights, x[:, 0])
+        logits = project(weights[model.head_name], hidden, jnp.float32)
         logits = constrain(model.mesh, constrain(model.mesh, logits, "rows", "vocabulary"), "rows")
         # A flat array fixes the layout. Otherwise XLA transposes the logits once for each reader.
         logits = jax.lax.optimization_barrier(logits.ravel()).reshape(logits.shape)
         episode_keys = jax.random.wrap_key_data(batch.key, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(episode_keys, batch.num_sampled + n)
         token, logp, entropy = sample(keys, logits, model.tokenizer_size, sampling, batch.scripted[:, n])
+        sketch = token_sketches(logits, hidden, token, sampling.temperature, model.tokenizer_size)
         top = top_logprobs(logits, model.tokenizer_size, sampling) if with_top else None
         out = DecodeOutput(
             tokens=out.tokens.at[:, n].set(token),
@@ -254,6 +259,7 @@ def decode(
             entropy=out.entropy.at[:, n].set(entropy),
             count=out.count + active,
             stop_state=jnp.where(active, next_state(out.stop_state, token), out.stop_state),
+            sketch=out.sketch + jnp.where(active[:, None], sketch, 0),
             routes=jax.tree.map(lambda so_far, new: so_far.at[:, n].set(new[:, 0]), out.routes, routes),
             top=jax.tree.map(lambda so_far, new: so_far.at[:, n].set(new), out.top, top),
         )
@@ -266,5 +272,5 @@ def decode(
     routes = _empty_routes(model, zeros.shape)
     top = (jnp.zeros((*zeros.shape, TOP), jnp.int32), jnp.zeros((*zeros.shape, TOP))) if with_top else None
     tokens, count = zeros.astype(jnp.int32), jnp.zeros_like(batch.max_tokens)
-    empty = DecodeOutput(tokens, zeros, zeros, count, batch.stop_state, routes, top)
+    empty = DecodeOutput(tokens, zeros, zeros, count, batch.stop_state, jnp.zeros((len(count), SKETCH)), routes, top)
     return jax.lax.while_loop(unfinished, step, (0, batch.token, pool, empty))[2:]

@@ -256,7 +256,10 @@ class Replica:
         if out.top is not None:
             for rollout, length, ids, top_logp in zip(self.batch, out.count, *out.top, strict=False):
                 rollout.add_top(ids[:length], top_logp[:length])
-        for rollout, length, state, tokens, logp, entropy in zip(self.batch, *columns, strict=False):
+        for rollout, sketch, length, state, tokens, logp, entropy in zip(
+            self.batch, out.sketch, *columns, strict=False
+        ):
+            rollout.add_sketch(sketch)
             rollout.stop_state = 0 if state == STOPPED else state
             if rollout.extend(tokens[:length], logp[:length], entropy[:length], state == STOPPED, self.version):
                 over.append(rollout)

@@ -229,7 +229,7 @@ def test_a_search_index_in_a_bucket_is_refused(bucket, use):
 
 @pytest.mark.parametrize(
     ("module", "flags"),
-    [("device_check", ["--out=gs://bucket/out"]), ("studies", ["coin", "--workdir=gs://bucket/out"])],
+    [("device_check", ["--out=gs://bucket/out"]), ("studies", ["lags", "--workdir=gs://bucket/out"])],
 )
 def test_a_command_that_needs_a_disk_refuses_a_bucket(bucket, monkeypatch, capsys, module, flags):
     monkeypatch.setattr(sys, "argv", [module, *flags])

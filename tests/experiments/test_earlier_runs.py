@@ -38,7 +38,7 @@ def copied(name, tmp_path, *changes):
 @pytest.mark.slow
 def test_a_run_resumes_under_its_own_credit_loss_limits_and_prompt_each_time(name, tmp_path, caplog):
     config, workdir = copied(name, tmp_path)
-    assert (config.credit, config.loss.aggregation, config.sampling.max_context) == ("reward_to_go", "constant", 8192)
+    assert (config.credit, config.loss.aggregation, config.sampling.max_context) == ("fitted", "constant", 8192)
     for config.steps in (2, 3):
         settings = runs.train(config, workdir)[0].settings
         assert (settings.credit, settings.loss.aggregation) == ("mt_grpo", "token")
@@ -65,7 +65,7 @@ def test_a_key_that_an_earlier_release_stored_is_masked_when_the_run_goes_on(tmp
 def test_only_a_run_of_earlier_defaults_takes_stored_values_and_only_for_keys_at_their_default():
     stored, config = files.load_config(FIXTURES / "format1"), load_config(str(FIXTURES / "format1.py"))
     assert not differences(stored, to_settings(config))
-    assert differences(stored | {"defaults": DEFAULTS}, to_settings(config))["credit"] == ("mt_grpo", "reward_to_go")
+    assert differences(stored | {"defaults": DEFAULTS}, to_settings(config))["credit"] == ("mt_grpo", "fitted")
     config.credit, config.eval.tasks = "rloo", 256
     assert list(differences(stored, to_settings(config))) == ["credit", "eval.tasks"]
 
@@ -175,3 +175,26 @@ def test_a_run_with_a_step_limit_goes_on_at_the_rate_that_the_limit_had_reached(
     first, _, last = (row for row in rl.load_metrics(workdir) if "nonfinite" in row)
     assert first["learning_rate"] == 1 > 10 * control.ceiling and control.steps == 2
     assert last["learning_rate"] == control.rate
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fitted_1", "fitted_2"])
+def test_a_run_of_fitted_opens_with_its_weights_and_goes_on(name, tmp_path):
+    config = load_config(str(FIXTURES / "fitted_lags.py"), [("steps", "8")])
+    workdir = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    memory, stored = runs.load(config, workdir)[1].memory, rl.load_metrics(workdir)
+    logged = [stored[-1][f"credit/{term}"] for term in ("lag_0", "lag_1", "later", "outcome")]
+    assert memory.weights.tolist() == logged and logged[0] > 1 and memory.products.all()
+    assert memory.agreement.any() == (name == "fitted_2")
+    assert "It departed from reward_to_go in" in write_report(workdir).read_text()
+    assert runs.train(config, workdir)[1].step == 8
+    *earlier, _, last = rl.load_metrics(workdir)
+    assert earlier == stored and last["credit/lag_0"] > 1 > last["credit/later"]
+
+
+def test_a_run_that_named_no_credit_keeps_the_default_that_it_began_with(tmp_path):
+    config, workdir = copied("limited", tmp_path)
+    assert (config.credit, settled(to_settings(config), files.load_config(workdir)).credit) == (
+        "fitted",
+        "reward_to_go",
+    )

@@ -57,7 +57,7 @@ def test_the_page_stands_alone_and_shows_the_stored_advantages_beside_presets(tm
     writer.add_episodes("train", 1, [e.annotated("advantage", "token", [7.25, 7.25]) for e in episodes])
     html = write_report(tmp_path).read_text()
     assert not re.search(r"<script|<link|src=|href=(?!.report/)|url\(", html)
-    shown = 'title="+7.25"', "<b>grpo_or</b>", "<b>mt_grpo</b>", "<b>same_call</b>", "optimizer.learning_rate"
+    shown = 'title="+7.25"', "<b>grpo_or</b>", "<b>reward_to_go</b>", "<b>same_call</b>", "optimizer.learning_rate"
     assert all(text in html for text in (*shown, "&lt;script&gt;alert(1)"))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from envs import Reply
-from experiments.studies import dummy_call, length, prediction, races, stored
+from experiments.studies import dummy_call, prediction, races, stored
 from experiments.studies.__main__ import PAGES, STUDIES, redraw
 from experiments.studies.arms import paying
 from rl.credit import Group, check_credit, mt_grpo
@@ -53,14 +53,6 @@ def test_a_dummy_call_runs_but_is_not_useful():
     assert paid == [{"tool_ran": 1, "evidence_found": 0}, {"tool_ran": 1, "evidence_found": 1}]
     usual = dict(zip(dummy_call.BOXES, dummy_call.COLOURS, strict=True))
     assert np.mean([task.answers == (usual[task.info["box"]],) for task in suite.train]) == pytest.approx(0.9, abs=0.02)
-
-
-def test_no_held_out_question_or_unseen_target_is_trained_on():
-    suite = length.capitals()
-    train, held = ({task.question.splitlines()[0] for task in tasks} for tasks in (suite.train, suite.eval))
-    assert train and held and not train & held
-    train, held = ({task.info["length_target"] for task in tasks} for tasks in (suite.train, suite.eval))
-    assert held - train == set(length.UNSEEN)
 
 
 def test_the_control_deals_each_episodes_own_credit_to_other_turns():
@@ -121,7 +113,7 @@ def test_an_audit_finds_that_a_bait_turns_mt_grpos_gradient_around(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dummy_call", "length", "critic", "staleness"])
+@pytest.mark.parametrize("name", ["dummy_call", "staleness"])
 def test_a_study_runs_from_its_config_to_its_table(name, tmp_path):
     study = STUDIES[name]
     config = study.get_config()

@@ -31,7 +31,7 @@ def test_trackers_get_every_row_and_a_resumed_run_goes_on_in_the_same_wandb_run(
 def test_a_sweep_is_every_combination_of_its_values():
     arms = read_arms(load_config("lab"), "config,rloo", ["loss.kl=0, 1e-2", "model.words=('a','b'),()"])
     assert len(arms) == 8
-    assert arms["loss.kl=1e-2:model.words=()"] == {"credit": "reward_to_go", "loss.kl": 0.01, "model.words": ()}
+    assert arms["loss.kl=1e-2:model.words=()"] == {"credit": "fitted", "loss.kl": 0.01, "model.words": ()}
     assert arms["rloo:loss.kl=0:model.words=('a','b')"] == {"credit": "rloo", "loss.kl": 0, "model.words": ("a", "b")}
     with pytest.raises(ValueError, match="expected KEY=VALUE,VALUE"):
         read_arms(load_config("lab"), "config", ["loss.kl"])

@@ -284,13 +284,13 @@ def hgpo(group, e, k, t, history=2, alpha=1.0, gamma=0.95):
     return cost + sum(w * x for w, x in found) / (sum(w for w, _ in found) + 1e-6)
 
 
-def lag_terms(group, e, k, lags):
+def lag_terms(group, e, k, lags, skips_ties=True):
     centered = [at(e.r, j) - statistics.fmean(at(o.r, j) for o in group) for j in range(max(o.n for o in group) + 1)]
-    return [
-        *(at(centered, k + d) for d in range(lags)),
-        sum(centered[k + lags :]),
-        e.R - statistics.fmean(o.R for o in group),
-    ]
+    differing = [j for j in range(k, len(centered)) if abs(np.ptp([at(o.r, j) for o in group])) > 1e-9]
+    terms = [0.0] * (lags + 1)
+    for j in differing:
+        terms[0 if skips_ties and j == differing[0] else min(j - k, lags)] += centered[j]
+    return [*terms, e.R - statistics.fmean(o.R for o in group)]
 
 
 def fitted(group, e, k, t, lags=16, steps=None, weights=None):

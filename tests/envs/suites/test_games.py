@@ -7,7 +7,7 @@ import pytest
 from envs import Reply
 from envs.suites.briefing import briefing
 from envs.suites.games import dilemma, kuhn, signalling
-from experiments.studies.poker import SITUATIONS, UNIFORM, best_response, exploitability, value
+from tests.helpers.poker import SITUATIONS, UNIFORM, best_response, exploitability, value
 
 
 def played(suite, task, *texts):

@@ -128,9 +128,9 @@ def weights_under(loss):
     return functools.cache(lambda members: aggregation_weights([episode(TOKENS[member]) for member in members], loss))
 
 
-def test_the_default_credit_under_the_default_loss_gives_the_policy_gradient():
+def test_with_no_evidence_the_default_credit_and_loss_give_the_policy_gradient():
     defaults = Settings()
-    got = expected_gradient(resolve(defaults.credit), 3, weights_under(defaults.loss))
+    got = expected_gradient(resolve(defaults.credit).at(), 3, weights_under(defaults.loss))
     np.testing.assert_allclose(got * defaults.loss.episode_tokens, 2 / 3 * true_gradient(), atol=1e-7)
 
 

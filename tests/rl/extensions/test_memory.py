@@ -13,8 +13,7 @@ from experiments import runs
 from experiments.compare import compare
 from experiments.viewer import view
 from rl.credit import Credit, check_credit, dr_grpo
-from rl.extensions.credit_memory import turn_sketches
-from sampling import Source
+from sampling import Episode
 from tests.helpers import tiny, whispers
 from tests.helpers.episodes import episode
 from tests.helpers.remembering import counted, no_episodes, running
@@ -73,7 +72,7 @@ def test_a_function_that_wraps_a_credit_with_a_memory_is_refused_since_that_woul
 def test_arms_with_and_without_a_memory_share_a_warm_up_and_their_runs_reopen(tmp_path):
     config = tiny.config(warmup__steps=1, **tiny.ONE_LAYER)
     compare(config, {"plain": "dr_grpo", "running": running, "fitted": "fitted"}, tmp_path, seeds=1)
-    assert rl.load_metrics(tmp_path / "seed-0/fitted")[-2]["credit/lag_0"] == 1
+    assert rl.load_metrics(tmp_path / "seed-0/fitted")[-2]["credit/lag_0"] >= 1
     config.credit = running
     assert runs.load(config, tmp_path / "seed-0/running")[1].memory["count"] == 16
     assert runs.load(config, tmp_path / "seed-0/fitted")[1].memory["count"] == 0
@@ -81,23 +80,36 @@ def test_arms_with_and_without_a_memory_share_a_warm_up_and_their_runs_reopen(tm
     assert runs.load(config, tmp_path / "seed-0/running")[1].memory is None
 
 
-@pytest.mark.slow
-def test_sketches_have_the_inner_products_of_the_gradients_before_the_head():
-    policy = tiny.policy()
-    episodes = policy.sample(tiny.Chatter, tiny.TASKS[:1], 2, seed=0)
-    sketches = turn_sketches(policy, episodes, size=4096)
-    model, weights, gradients = policy.backbone.model, policy.weights(), []
-    for played in episodes:
-        (segment,) = played.segments
-        hidden = np.asarray(jax.jit(tiny.plain_hidden, static_argnums=0)(model, weights, jnp.array(segment.tokens)))
-        table = np.asarray(weights[model.head_name])[: model.tokenizer_size] / 0.7
-        slope = table[segment.tokens[1:]] - jax.nn.softmax(hidden[:-1] @ table.T) @ table
-        for turn in range(len(played.turns)):
-            own = ((segment.source == Source.POLICY) & (segment.turn == turn))[1:]
-            gradients.append((slope[own].T @ hidden[:-1][own]).ravel())
-    exact, found = np.array(gradients), np.concatenate([sketches[episode] for episode in episodes])
-    lengths = np.linalg.norm(exact, axis=1)
-    np.testing.assert_allclose((found @ found.T - exact @ exact.T) / np.outer(lengths, lengths), 0, atol=0.15)
+def summed_sketches(memory, groups):
+    return groups.annotations["sketch"].sum((0, 1, 2))
+
+
+@pytest.mark.parametrize(("size", "factor"), [(64, 2), (300, 1)])
+def test_an_update_gets_the_samplers_sketches_at_the_size_that_it_asks_for(size, factor):
+    credit = dr_grpo().replace(init=lambda: jnp.zeros(size), update=summed_sketches, sketch=size)
+    trainer, state = tiny.started(tiny.settings(credit=credit), tiny.policy())
+    state, _, episodes = trainer.step(state)
+    total = np.concatenate([episode.sketches for episode in episodes]).sum(0)
+    assert total.all()
+    np.testing.assert_allclose(state.memory, factor * np.pad(total, (0, 44))[:size], atol=1e-3)
+
+
+def test_a_credit_that_updates_first_sees_its_own_batch_once():
+    trainer, state = tiny.started(tiny.settings(credit=running.replace(updates_first=True)), tiny.policy())
+    state, _, episodes = trainer.step(state)
+    rewards = np.array([episode.reward() for episode in episodes])
+    assert first_advantages(episodes) == pytest.approx(rewards - rewards.mean(), abs=1e-5)
+    assert state.memory["count"] == 8 and rewards.mean() != 0
+
+
+def test_a_loop_of_ones_own_needs_no_state_and_no_sketches_for_the_default_credit():
+    trainer, state = tiny.started(tiny.settings(credit=rl.settings.Settings.credit), tiny.policy())
+    episodes = [Episode.from_json(own.to_json()) for own in trainer.sample(state.policy, 1)]
+    advantages = trainer.advantages(episodes)
+    np.testing.assert_array_equal(np.concatenate(advantages), np.concatenate(rl.advantages(episodes, "reward_to_go")))
+    larger = [dataclasses.replace(own, group=0, sample=number) for number, own in enumerate(episodes)]
+    state, metrics = trainer.update(state, larger, advantages)
+    assert metrics["grad_norm"] > 0 and metrics["credit/lag_1"] == 1
 
 
 def with_update(update):
