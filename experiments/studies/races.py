@@ -219,5 +219,5 @@ def draw_by_task(found: Runs, tasks: ByName, size: tuple[float, float], rows: in
             panel.plot(geometric(np.log(episodes))[0], place, "|", color=colour, markersize=14, mew=2.5)
         panel.set(title=title, xscale="log", ylim=(len(arms) - 0.5, -0.5))
         panel.set_yticks(range(len(arms)), list(arms))
-        plain_ticks(panel.xaxis, [20, 50, 100, 200, 600])
+        plain_ticks(panel.xaxis, [20, 60, 200, 600])
     return tables(by_name), figure
